@@ -7,6 +7,7 @@ one smooth piece of the function, to every order. So it is the true one wherever
 
 import collections
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +43,9 @@ SIGN = "stablehlo.sign"
 UNALIGNED = "hlocall.unaligned_kinks"
 _JUMPS = ("stablehlo.compare", SIGN)  # On a side these have other values than on the kink itself.
 _ORDER = [_JUMPS[0], *_BOUNDED, _JUMPS[1]]
+# XLA copies the search for a side into each kernel that reads it. For an expression of more ops than this, compiling
+# those copies takes minutes, so the search runs apart.
+_MOST_FUSED = 100
 
 
 def priority(op: Op) -> int | None:
@@ -66,22 +70,43 @@ def unaligned_kinks(op: Op, x: Array) -> Array:
 @elementwise("hlocall.aligned_kinks", attributes="directions")
 def aligned_kinks(op: Op, expression: Region, *leaves: Array) -> Array:
     """The region gives the expression's value, and then those of its kinks in the order of their priority."""
-    block = expression.block
+    block, walk = expression.block, functools.partial(_Walk, expression.block, op["directions"])
 
     def value(*leaves: Array) -> Array:
         return Region(block)(*leaves)[0]
 
-    def one_sided(*leaves: Array) -> Array:
-        walk, fixed = functools.partial(_Walk, block, op["directions"]), lax.stop_gradient(leaves)
+    def find_sign(fixed: Sequence[Array]) -> Array:
         first = walk(fixed, jnp.ones(op.type.shape, np.int8))
         sign = jnp.where(first.hits > 1, jnp.where(first.is_against, np.int8(-1), np.int8(1)), np.int8(0))
         if any(block.definitions[x].name in _JUMPS for x in block.results[1:]):
             # Where the function jumps, or has a case of its own for this point, no side stands for it.
             side = walk(fixed, sign)
             sign = jnp.where(~_jumps(block, fixed, side) & jnp.isfinite(side.result[1]), sign, np.int8(0))
+        return sign
+
+    def one_sided(*leaves: Array) -> Array:
+        fixed = lax.stop_gradient(leaves)
+        if len(block.ops) <= _MOST_FUSED:
+            sign = find_sign(fixed)
+        else:  # A loop of one trip or none. A branch would become a `select` under `vmap`, and be fused after all.
+            start = _is_any_hit(block, fixed), jnp.zeros(op.type.shape, np.int8)
+            _, sign = lax.while_loop(lambda state: state[0], lambda _: (jnp.array(False), find_sign(fixed)), start)
         return with_derivative_of(value(*fixed), walk(leaves, sign).result[0])
 
     return differentiate_as(value, one_sided, *leaves)
+
+
+def _is_any_hit(block: Block, leaves: Sequence[Array]) -> Array:
+    """Whether any element ties at any kink. If none does, no side is taken."""
+    kinks = [block.definitions[x] for x in block.results[1:]]
+    values = iter(Region(block.replace(results=tuple(x for op in kinks for x in op.operands)))(*leaves))
+    ties = []
+    for op in kinks:
+        compared: list[Any] = [next(values) for _ in op.operands]
+        if len(compared) == 1:
+            compared += [bound for _, bound in _BOUNDED.get(op.name, (0, []))[1]] or [0.0]
+        ties += [a == b for a, b in itertools.combinations(compared, 2)]
+    return jnp.any(functools.reduce(jnp.logical_or, ties))
 
 
 class _Walk:

@@ -11,6 +11,7 @@ from jax import lax, nn
 from scipy.special import digamma, expit
 
 from hlocall import load
+from hlocall._derivatives import kink_sides
 
 X = np.float32([-1.5, 0, 1, 2])
 
@@ -57,6 +58,16 @@ KINKED = {
 def test_slope_on_the_kinks(name):
     f, want = (SMOOTH | KINKED)[name]
     assert_close(slope(imported(f, X), X), np.float32(want))
+
+
+@pytest.mark.parametrize("name", list(SMOOTH | KINKED)[::2])
+def test_slope_is_the_same_where_the_side_is_sought_apart(name, monkeypatch):
+    """A long expression does that in a loop, which takes no trip for the lane that hits no kink."""
+    monkeypatch.setattr(kink_sides, "_MOST_FUSED", 0)
+    f, want = (SMOOTH | KINKED)[name]
+    module = load(text_of(f, X) + "// A text that no other test has traced.")
+    slopes = jax.vmap(functools.partial(slope, module))(np.stack([X, X + 0.3]))
+    assert_close(slopes, np.float32([want, slope(f, X + 0.3)]), atol=2e-6)
 
 
 def test_a_kink_sees_its_operand_move_where_that_is_discarded():
