@@ -8,6 +8,7 @@ function to. The value stays the module's own.
 """
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -38,14 +39,17 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "frexp": lambda x: jnp.frexp(x)[0],
     "ldexp": jnp.ldexp,
 }
+WITH_LOOPS = "betaincinv", "expi", "expn", "gammaincinv", "gammainccinv"  # Their ops depend on their shapes.
 # The library's names for some of its functions.
 _CANDIDATES = {
     "clip": ["clip", "clip_above"],
     "digamma_impl": ["digamma"],
     "lgamma_impl": ["lgamma"],
+    "_betaincinv_impl": ["betaincinv"],
     "_erfcinv_impl": ["erfcinv"],
     "_expn": ["expn"],
     "_gamma_real_impl": ["gamma"],
+    "_gammaincinv_impl": ["gammaincinv", "gammainccinv"],
     "_ndtri_exp": ["ndtri_exp"],
     "_rel_entr": ["rel_entr", "kl_div"],
 }
@@ -65,30 +69,29 @@ def _frexp_slope(mantissa: Array, x: Array) -> Array:
     return jnp.where(jnp.isfinite(x) & (mantissa != 0), mantissa / x, 1)
 
 
-def _expn_slope(result: Array, value: Array, n: Array, x: Array) -> Array:
+def _expn_slope(result: Array, n: Array, x: Array) -> Array:
     """JAX 0.10 cannot trace its own rule inside another."""
     return jnp.where(n < 1, -result * (1 + 1 / x), -special.expn(jnp.maximum(n - 1, 0), x))
 
 
-# Where releases differ or JAX 0.10 lacks a function: its slope in the first operand, from the result and the operands.
-_SLOPES: dict[str, Callable[..., Array]] = {
-    "erfcinv": lambda z, y: -math.sqrt(math.pi) / 2 * jnp.exp(z * z),
-    "exp2m1": lambda result, x: math.log(2) * jnp.exp2(x),
-    "frexp": _frexp_slope,
-    "ldexp": lambda result, x, exponent: lax.pow(jnp.full_like(x, 2), exponent),
-    "log2p1": lambda result, x: 1 / (math.log(2) * (1 + x)),
-    "ndtri_exp": _ndtri_exp_slope,
+# Where releases differ or JAX 0.10 lacks a function: its slope in each operand, from the result and the operands.
+_SLOPES: dict[str, list[Callable[..., Array] | None]] = {
+    "erfcinv": [lambda z, y: -math.sqrt(math.pi) / 2 * jnp.exp(z * z)],
+    "exp2m1": [lambda result, x: math.log(2) * jnp.exp2(x)],
+    "expn": [None, _expn_slope],
+    "frexp": [_frexp_slope],
+    "ldexp": [lambda result, x, exponent: lax.pow(jnp.full_like(x, 2), exponent), None],
+    "log2p1": [lambda result, x: 1 / (math.log(2) * (1 + x))],
+    "ndtri_exp": [_ndtri_exp_slope],
 }
 
 
 @elementwise("hlocall.jax_function", attributes="function")
 def jax_function(op: Op, value: Array, *operands: Array) -> Array:
     """`value`, with the derivatives of the function of the operands."""
-    if (name := op["function"]) == "expn":
-        return with_slopes(lambda value, n, x: value, None, None, _expn_slope)(value, *operands)
-    if slope := _SLOPES.get(name):
-        slopes = None, lambda result, value, *xs: slope(result, *xs), *[None] * (len(operands) - 1)
-        return with_slopes(lambda value, *xs: value, *slopes)(value, *operands)
+    if (name := op["function"]) in _SLOPES:
+        slopes = (f and (lambda result, value, *xs, f=f: f(result, *xs)) for f in _SLOPES[name])
+        return with_slopes(lambda value, *xs: value, None, *slopes)(value, *operands)
     return differentiate_as(
         lambda value, *xs: value, lambda value, *xs: with_derivative_of(value, FUNCTIONS[name](*xs)), value, *operands
     )
@@ -123,24 +126,32 @@ def _function_of(block: Block) -> str | None:
     if not block.ops or type.kind != "f" or not all(x.is_static and x.kind in "biuf" for x in (*types, type)):
         return None
     own = fingerprint(remove_dead_code(block.replace(results=block.results[:1])))
-    candidates = (f for f in _CANDIDATES.get(name, [name]) if f in FUNCTIONS and own in installed(f, types, type.dtype))
-    function = STORED.get(own) or next(candidates, None)
+    candidates = installed([f for f in _CANDIDATES.get(name, [name]) if f in FUNCTIONS], types, type.dtype)
+    function = STORED.get(own) or next((f for known, f in candidates if known == own), None)
     return function if function in FUNCTIONS or function in _SLOPES else None
 
 
-def installed(function: str, types: tuple[Type, ...], dtype: np.dtype) -> Iterator[str]:
-    """The fingerprints of what the installed JAX makes of a function, lazily, as some take seconds to lower."""
-    for x64 in (True,) if any(is_wide(x.dtype) for x in types) else (False, True):
-        for platform in "cpu", "cuda", "tpu":
-            yield from _lowered(function, types, dtype, x64, platform)
+def installed(functions: list[str], types: tuple[Type, ...], dtype: np.dtype) -> Iterator[tuple[str, str]]:
+    """The fingerprints of what the installed JAX makes of these functions, each with the function's name.
+
+    They come lazily and the likeliest first, as some take seconds to lower.
+    """
+    x64s = (True,) if any(is_wide(x.dtype) for x in types) else (False, True)
+    for x64, platform, keep_unused, name in itertools.product(x64s, ("cpu", "cuda", "tpu"), (False, True), functions):
+        if (
+            keep_unused or name in WITH_LOOPS
+        ):  # Otherwise JAX also drops the parts of a loop's state that nothing reads.
+            yield from ((known, name) for known in _lowered(name, types, dtype, x64, platform, keep_unused))
 
 
 @functools.lru_cache(maxsize=256)
-def _lowered(function: str, types: tuple[Type, ...], dtype: np.dtype, x64: bool, platform: str) -> list[str]:
+def _lowered(
+    function: str, types: tuple[Type, ...], dtype: np.dtype, x64: bool, platform: str, keep_unused: bool
+) -> list[str]:
     # An argument of another type than the result was a Python number.
     args = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.dtype != dtype) for x in types]
     with jax.enable_x64(x64), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        jitted = jax.jit(FUNCTIONS[function], keep_unused=True)
+        jitted = jax.jit(FUNCTIONS[function], keep_unused=keep_unused)
         try:
             text = jitted.trace(*args).lower(lowering_platforms=(platform,)).as_text()
         except (TypeError, ValueError):  # It does not take such arguments, so it is another function of that name.

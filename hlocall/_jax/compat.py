@@ -99,7 +99,8 @@ def register_dce_rule(primitive: Any, rule: Callable[[Sequence[bool], Any], Any]
 
 # Ops that a recent JAX emits on request, and that the parser in jaxlib 0.10 does not know.
 RECENT_OPS = {"stablehlo.fma", "stablehlo.exp2", "stablehlo.log2", "chlo.mulhi"}
-RECENT_FUNCTIONS = {name: getattr(special, name) for name in ("erfcinv", "ndtri_exp") if hasattr(special, name)}
+_RECENT_SPECIAL = "betaincinv", "erfcinv", "gammaincinv", "gammainccinv", "ndtri_exp"
+RECENT_FUNCTIONS = {name: getattr(special, name) for name in _RECENT_SPECIAL if hasattr(special, name)}
 RECENT_FUNCTIONS |= {name: getattr(jax.lax, name) for name in ("exp2m1", "log2p1") if hasattr(jax.lax, name)}
 fma: Any = getattr(jax.lax, "fma", lambda a, b, c: jax.lax.add(jax.lax.mul(a, b), c))
 log2: Any = getattr(jax.lax, "log2", lambda x, accuracy: jax.numpy.log2(x))

@@ -12,7 +12,7 @@ from hlocall._ir import Type
 
 found = fingerprints.STORED | erfc.installed_expansions()
 for name, function in jax_functions.FUNCTIONS.items():
-    if name in ("expi", "expn"):  # Their ops depend on their shapes.
+    if name in jax_functions.WITH_LOOPS:
         continue
     most = len(inspect.signature(function).parameters)
     counts = {"clip": [2, 3], "celu": [1, 2], "squareplus": [1, 2], "log_ndtr": [1]}.get(name, [most])
@@ -20,6 +20,6 @@ for name, function in jax_functions.FUNCTIONS.items():
         lists = [[dtype, np.int32], [dtype, np.int64]] if name == "ldexp" else [[dtype] * count for count in counts]
         for dtypes in lists:
             types = tuple(Type((2,), np.dtype(x)) for x in dtypes)
-            found |= dict.fromkeys(jax_functions.installed(name, types, dtype), name)
+            found |= dict(jax_functions.installed([name], types, dtype))
 text = json.dumps(dict(sorted(found.items(), key=lambda item: item[::-1])), indent=0)
 pathlib.Path(fingerprints.__file__).with_suffix(".json").write_text(text + "\n")

@@ -38,3 +38,14 @@ def test_a_function_that_calls_another_is_known_whole():
     lowered = jax.jit(lambda x: -jax.jit(jax.scipy.special.gamma)(x)).trace(x).lower(lowering_platforms=("cuda",))
     block = recover_jax_functions(load(lowered.as_text())._function.body)
     assert [op["function"] for op in block.walk() if op.name == "hlocall.jax_function"] == ["gamma"]
+
+
+@pytest.mark.parametrize("name", ["expn", "gammainccinv"])
+def test_a_function_with_loops_gets_its_slope_in_the_last_operand(name):
+    if not hasattr(jax.scipy.special, name):
+        pytest.skip("This release of JAX lacks it.")
+    order, x, f = np.float32([1, 3]), np.float32([0.3, 0.8]), getattr(special, name)
+    module = load(jax.jit(lambda *args: getattr(jax.scipy.special, name)(*args)).lower(order, x).as_text())
+    slope = jax.jit(jax.grad(lambda x: module(order, x).sum()))(x)
+    wide, order = x.astype(np.float64), np.int64(order)
+    assert_close(slope, (f(order, wide + 1e-6) - f(order, wide - 1e-6)) / 2e-6, 1e-3)

@@ -10,6 +10,7 @@ import collections
 import os
 import re
 import sys
+import time
 import warnings
 
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
@@ -25,7 +26,6 @@ PLATFORMS = "cpu", "cuda", "tpu"
 SEEDS = 0, 1
 LEFT_OUT = [
     "lax.stop_gradient",  # Its module is that of the identity.
-    *["jsp.special.gammaincinv", "jsp.special.gammainccinv"],  # The gradient of their loops takes minutes to compile.
     # JAX 0.10's own gradient of these holds only for symmetric changes, and differs from finite differences.
     *["jsp.linalg.cho_factor", "jsp.linalg.cho_solve", "jsp.linalg.cholesky"] * jax.__version__.startswith("0.10."),
 ]
@@ -136,7 +136,10 @@ def main():
     functions = {name: f for name, f in functions.items() if name not in LEFT_OUT}
     totals, missed = collections.Counter(), []
     for count, (name, function) in enumerate(functions.items()):
+        start = time.monotonic()
         found = outcomes(name, function, options.exported)
+        if (seconds := time.monotonic() - start) > 60:
+            print(f"slow {name}: {seconds:.0f} s", flush=True)
         missed += [name] * (not found)
         totals.update(outcome for outcome, _ in found.values())
         for outcome, details in dict.fromkeys(x for x in found.values() if x[0] != "right"):
