@@ -70,8 +70,13 @@ def _frexp_slope(mantissa: Array, x: Array) -> Array:
 
 
 def _expn_slope(result: Array, n: Array, x: Array) -> Array:
-    """JAX 0.10 cannot trace its own rule inside another."""
-    return jnp.where(n < 1, -result * (1 + 1 / x), -special.expn(jnp.maximum(n - 1, 0), x))
+    """Minus the function of the next lower order. JAX 0.10 cannot trace its own rule inside another.
+
+    Below order 1 a recurrence gives that. The result tells whether this release has rounded the order down to 0.
+    """
+    is_rounded = jnp.isclose(result, jnp.exp(-x) / x, 8 * float(jnp.finfo(x.dtype).eps), 0)
+    recurred = (jnp.exp(-x) + jnp.where(is_rounded, 1, 1 - n) * result) / jnp.where(n < 1, x, 1)
+    return -jnp.where(n < 1, recurred, special.expn(jnp.maximum(n - 1, 0), x))
 
 
 # Where releases differ or JAX 0.10 lacks a function: its slope in each operand, from the result and the operands.

@@ -49,3 +49,11 @@ def test_a_function_with_loops_gets_its_slope_in_the_last_operand(name):
     slope = jax.jit(jax.grad(lambda x: module(order, x).sum()))(x)
     wide, order = x.astype(np.float64), np.int64(order)
     assert_close(slope, (f(order, wide + 1e-6) - f(order, wide - 1e-6)) / 2e-6, 1e-3)
+
+
+def test_expn_below_order_one_has_the_slope_of_its_values():
+    """One release rounds such an order down, and another does not."""
+    order, x, f = np.float32([0, 0.7]), np.float32([0.5, 1.5]), jax.jit(lambda *args: jax.scipy.special.expn(*args))
+    module = load(f.lower(order, x).as_text())
+    slope = jax.jit(jax.grad(lambda x: module(order, x).sum()))(x)
+    assert_close(slope, (f(order, x + 0.01) - f(order, x - 0.01)) / 0.02, 2e-3)
