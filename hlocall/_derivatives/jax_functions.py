@@ -33,13 +33,15 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(nn, name) for name in "celu log1mexp soft_sign squareplus".split()},
     **{name: getattr(jnp, name) for name in "clip hypot i0 sinc".split()},
     **{name: getattr(special, name) for name in "expi expn gamma kl_div log_ndtr logit ndtr rel_entr".split()},
+    **{name: getattr(special, name) for name in "hyp1f1 hyp2f1".split()},
     **{name: getattr(lax, name) for name in "digamma lgamma".split()},
     **compat.RECENT_FUNCTIONS,
     "clip_above": lambda x, high: jnp.clip(x, max=high),
     "frexp": lambda x: jnp.frexp(x)[0],
     "ldexp": jnp.ldexp,
 }
-WITH_LOOPS = "betaincinv", "expi", "expn", "gammaincinv", "gammainccinv"  # Their ops depend on their shapes.
+# The ops of these depend on their shapes.
+WITH_LOOPS = "betaincinv", "expi", "expn", "gammaincinv", "gammainccinv", "hyp1f1", "hyp2f1"
 # The library's names for some of its functions.
 _CANDIDATES = {
     "clip": ["clip", "clip_above"],
@@ -50,6 +52,8 @@ _CANDIDATES = {
     "_expn": ["expn"],
     "_gamma_real_impl": ["gamma"],
     "_gammaincinv_impl": ["gammaincinv", "gammainccinv"],
+    "_hyp1f1": ["hyp1f1"],
+    "_hyp2f1": ["hyp2f1"],
     "_ndtri_exp": ["ndtri_exp"],
     "_rel_entr": ["rel_entr", "kl_div"],
 }
