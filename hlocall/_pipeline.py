@@ -143,6 +143,7 @@ def _runnable(function: Function, block: Block, given: Sequence[Type], is_column
         block = _run("choose_convolutions", _tuning.choose_convolutions, block, is_column_major)
         block = _run("choose_pooling", _tuning.choose_pooling, block)
         block = _run("unbatch_products", _tuning.unbatch_products, block)
+        block = _run("fuse_masked_rows", _tuning.fuse_masked_rows, block)
     if not x64 and any(is_wide(x.type.dtype) for x in block.values()):
         block = _run("fold_wide_splats", _precision.fold_wide_splats, block)
         block = _run("narrow_integers", _precision.with_narrow_boundary, block, [x.dtype for x in given], count)

@@ -29,7 +29,7 @@ def test_the_switch_prints_the_ir_after_each_pass(monkeypatch, capsys):
     printed = capsys.readouterr().err
     assert re.findall(r"// After (\w+):", printed)[3:] == [
         *(run.__name__ for run in _pipeline.PASSES + _pipeline.WRAPPING_PASSES),
-        *["put_channels_last", "choose_convolutions", "choose_pooling", "unbatch_products"]
+        *["put_channels_last", "choose_convolutions", "choose_pooling", "unbatch_products", "fuse_masked_rows"]
         * (jax.default_backend() == "cpu"),
     ]
     assert printed.endswith("func @main(%0: f32[3]):\n  %1: f32[3] = sine(%0)\n  return %1\n")

@@ -73,12 +73,21 @@ def with_constant(name: str, test: Callable[[Any], Any]) -> Callable[..., Node]:
     return node(name, lambda op: any(x.splat is not None and test(x.splat) for x in op.operands))
 
 
-def sum_of(x: Pattern) -> Node:
-    """A pattern for a sum, which binds "axes"."""
+def reduction(name: str, start: float) -> Callable[[Pattern], Node]:
+    """A function from a pattern to one for its reduction by the monoid of this name, which binds "axes"."""
 
-    def summed_axes(op: Op) -> Any:
+    def reduced_axes(op: Op) -> Any:
         monoid = monoid_of(op.regions[0])
-        is_sum = monoid is not None and monoid.name == "add" and op.type.dtype == op.operands[0].type.dtype
-        return is_sum and {"axes": tuple(sorted(op["dimensions"]))}
+        is_same = monoid is not None and monoid.name == name and op.type.dtype == op.operands[0].type.dtype
+        return is_same and {"axes": tuple(sorted(op["dimensions"]))}
 
-    return node("reduce", summed_axes)(x, 0)
+    return lambda x: node("reduce", reduced_axes)(x, start)
+
+
+def _new_axes(op: Op) -> Any:
+    kept = op["broadcast_dimensions"]
+    return list(kept) == sorted(kept) and {"axes": tuple(a for a in range(len(op.type.shape)) if a not in kept)}
+
+
+sum_of = reduction("add", 0)
+expand = node("broadcast_in_dim", _new_axes)  # Along "axes", which it binds.

@@ -3,14 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hlocall._derivatives.idioms import add_idiom, idiom, sum_of, with_constant
+from hlocall._derivatives.idioms import add_idiom, expand, idiom, sum_of, with_constant
 from hlocall._ir import Builder, Op, Trait
 from hlocall._ir.patterns import Bindings, Node, Pattern, comparison, node
 from hlocall._ops import special
@@ -93,14 +92,8 @@ for _logarithm, _pole in (log, 0), (log1p, -1):
         add_idiom(_pattern, functools.partial(_narrowed_xlogy, _pole))
 
 
-def _new_axes(op: Op) -> Any:
-    kept = op["broadcast_dimensions"]
-    return list(kept) == sorted(kept) and {"axes": tuple(a for a in range(len(op.type.shape)) if a not in kept)}
-
-
 # The next three have the same value for any shift that is constant along `axes`, so the shift has no gradient.
-_expand = node("broadcast_in_dim", _new_axes)
-_SHIFTED = subtract("x", _expand("shift"))
+_SHIFTED = subtract("x", expand("shift"))
 _NORMALISER = sum_of(exp(_SHIFTED))
 
 
@@ -125,12 +118,12 @@ def _softmax_jvp(axes: Sequence[int], primals: Sequence[Array], tangents: Sequen
     return y, y * (tangents[0] - _kept_sum(y * tangents[0], axes))
 
 
-@idiom(divide(exp(_SHIFTED), _expand(_NORMALISER)), attributes="axes", traits=Trait.ALONG_AXES)
+@idiom(divide(exp(_SHIFTED), expand(_NORMALISER)), attributes="axes", traits=Trait.ALONG_AXES)
 def softmax(op: Op, x: Array, shift: Array) -> Array:
     return _softmax(op["axes"], x, lax.stop_gradient(shift))
 
 
-@idiom(subtract(_SHIFTED, _expand(log(_NORMALISER))), attributes="axes", traits=Trait.ALONG_AXES)
+@idiom(subtract(_SHIFTED, expand(log(_NORMALISER))), attributes="axes", traits=Trait.ALONG_AXES)
 def log_softmax(op: Op, x: Array, shift: Array) -> Array:
     shifted = _shifted(op, x, shift)
     return shifted - lax.log(_kept_sum(lax.exp(shifted), op["axes"]))

@@ -6,6 +6,8 @@
 The gradient of `w` is then one product, with no array of the copies' size. Exact, but for the order of that sum.
 """
 
+import math
+
 from hlocall._ir import Block, Builder, Op, remove_dead_code, rewrite_everywhere
 from hlocall._ops.contraction import dot_numbers
 
@@ -22,5 +24,15 @@ def _unbatch(builder: Builder, op: Op) -> Op | None:
     matrix = copies.operands[0]
     if copies["broadcast_dimensions"] != tuple(range(count, len(rhs.shape))) or matrix.shape != rhs.shape[count:]:
         return None
+    if left == (len(lhs.shape) - 1,):  # With the rows on one axis, XLA makes no transposed copy for the gradient.
+        lhs, left = builder.reshape(lhs, (math.prod(lhs.shape[:-1]), lhs.shape[-1])), (1,)
     numbers = {"lhs_contracting_dimensions": left, "rhs_contracting_dimensions": tuple(axis - count for axis in right)}
-    return op.replace(operands=(lhs, matrix), attributes={**op.attributes, "dot_dimension_numbers": numbers})
+    free = [
+        n
+        for x, summed in zip((lhs, matrix), numbers.values(), strict=True)
+        for i, n in enumerate(x.shape)
+        if i not in summed
+    ]
+    attributes = {**op.attributes, "dot_dimension_numbers": numbers}
+    product = builder.emit(op.name, [lhs, matrix], op.type.with_shape(free), **attributes)
+    return op.replace(name="stablehlo.reshape", operands=(product,), attributes={})
