@@ -35,8 +35,9 @@ def fuse_masked_rows(entry: Block) -> Block:
 
 
 def _fuse(builder: Builder, op: Op) -> Op | None:
-    bound = next(matches(builder, _PATTERN, op.results[0]), None)
-    return bound and op.replace(name="hlocall.safe_softmax", operands=(bound["x"],), attributes={"axes": bound["axes"]})
+    if (bound := next(matches(builder, _PATTERN, op.results[0]), None)) is None:
+        return None
+    return op.replace(name="hlocall.safe_softmax", operands=(bound["x"],), attributes={"axes": bound["axes"]})
 
 
 @rule("hlocall.safe_softmax", attributes="axes")
