@@ -86,5 +86,6 @@ def pretrained(session):
     session.install(TORCH)
     session.install("-e", ".[torch]", "optax", "transformers")
     session.run("python", "benchmarks/beside_pytorch.py")
+    session.run("python", "benchmarks/time_shares.py")
     for job in "training", "importing", "checkpointed":
         session.run("python", "benchmarks/pretrained.py", job)

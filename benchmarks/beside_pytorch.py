@@ -5,13 +5,13 @@ A figure is a ratio to eager PyTorch. The first gradient is in seconds, and incl
 
 import argparse
 import statistics
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 import transformers
+from speed import timed
 
 import hlocall
 
@@ -29,12 +29,6 @@ MODELS = {
 }
 
 
-def timed(job):
-    start = time.perf_counter()
-    result = jax.block_until_ready(job())
-    return time.perf_counter() - start, result
-
-
 def time_ratio(job, reference):
     """They take turns. A turn is the best of three runs, as the other framework's threads spin for a while."""
     turns = [[min(timed(f)[0] for _ in range(3)) for f in (job, reference)] for _ in range(5)]
@@ -47,10 +41,15 @@ def in_pytorch(model, x, transform=lambda f: f):
     return torch.no_grad()(lambda: loss(x)), lambda: torch.autograd.grad(loss(x), weights, materialize_grads=True)
 
 
-def through_hlocall(model, x):
+def imported(model, x):
+    """The same loss in JAX, and its arguments."""
     module, params, buffers = hlocall.from_torch(model, (x,), check=False)
-    args, names = (params, buffers, jnp.asarray(x.numpy())), list(dict(model.named_parameters()))
     loss = jax.jit(lambda *args: jnp.sin(module(*args)[0]["last_hidden_state"]).mean())
+    return loss, (params, buffers, jnp.asarray(x.numpy()))
+
+
+def through_hlocall(model, x):
+    (loss, args), names = imported(model, x), list(dict(model.named_parameters()))
     both = jax.jit(jax.value_and_grad(loss))
     return lambda: loss(*args), lambda: list(map(both(*args)[1].get, names))
 
@@ -63,11 +62,15 @@ def through_torch_compile(model, x):
 CONTENDERS = {"hlocall": through_hlocall, "torch.compile": through_torch_compile}
 
 
-def measure(contender, name):
+def model_and_input(name):
     kind, shape, settings = MODELS[name]
     torch.manual_seed(0)
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **settings)).eval()
-    x = torch.randint(1, 1000, shape) if model.main_input_name == "input_ids" else torch.randn(shape)
+    return model, torch.randint(1, 1000, shape) if model.main_input_name == "input_ids" else torch.randn(shape)
+
+
+def measure(contender, name):
+    model, x = model_and_input(name)
     jobs, references = CONTENDERS[contender](model, x), in_pytorch(model, x)
     first, gradient = timed(jobs[1])
     got, want = (np.concatenate([np.ravel(part) for part in parts]) for parts in (gradient, references[1]()))
