@@ -147,9 +147,8 @@ def installed(functions: list[str], types: tuple[Type, ...], dtype: np.dtype) ->
     """
     x64s = (True,) if any(is_wide(x.dtype) for x in types) else (False, True)
     for x64, platform, keep_unused, name in itertools.product(x64s, ("cpu", "cuda", "tpu"), (False, True), functions):
-        if (
-            keep_unused or name in WITH_LOOPS
-        ):  # Otherwise JAX also drops the parts of a loop's state that nothing reads.
+        # Without keep_unused, JAX also drops the parts of a loop's state that nothing reads.
+        if keep_unused or name in WITH_LOOPS:
             yield from ((known, name) for known in _lowered(name, types, dtype, x64, platform, keep_unused))
 
 
