@@ -1,12 +1,10 @@
 """Enzyme-JAX's linear algebra, as it stands before it is compiled into calls into the Julia process."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from hlocall._ir import Op
 from hlocall._linalg import matrices
-from hlocall._linalg.matrices import symmetric, transposed
-from hlocall._ops.elementwise import convert, scalar, select
+from hlocall._linalg.matrices import symmetric, transposed, updated
 from hlocall._ops.registry import rule
 
 
@@ -23,22 +21,16 @@ def _whole(op: Op, a: Array) -> Array:
     return a if uplo == "F" else symmetric(a, uplo == "L")
 
 
-def _updated(product: Array, c: Array, alpha: Array, beta: Array) -> Array:
-    """BLAS does not read `c` if `beta` is 0, so it may then hold anything."""
-    alpha, beta = convert(alpha, c.dtype), convert(beta, c.dtype)
-    return alpha * product + beta * select((beta == scalar(c, 0)) & ~jnp.isfinite(c), scalar(c, 0), c)
-
-
 @rule("enzymexla.blas.syrk", attributes="output_uplo transpose uplo")
 def syrk(op: Op, a: Array, c: Array, alpha: Array, beta: Array) -> Array:
     """Outside `output_uplo` the result is undefined, so the whole matrix serves for each."""
     _choice(op, "output_uplo", "F", "L", "U")
     if _choice(op, "transpose", "none", "transpose", *["adjoint"] * (op.type.kind != "c")) != "none":
         a = transposed(a)
-    return _updated(matrices.product(a, transposed(a)), _whole(op, c), alpha, beta)
+    return updated(matrices.product(a, transposed(a)), _whole(op, c), alpha, beta)
 
 
 @rule("enzymexla.blas.symm", attributes="side uplo")
 def symm(op: Op, a: Array, b: Array, c: Array, alpha: Array, beta: Array) -> Array:
     factors = (_whole(op, a), b) if _choice(op, "side", "left", "right") == "left" else (b, _whole(op, a))
-    return _updated(matrices.product(*factors), c, alpha, beta)
+    return updated(matrices.product(*factors), c, alpha, beta)

@@ -24,6 +24,8 @@ _SPELLINGS = """
 @lapack_{s,d,c,z}potrf              | potrf | lower _ _ *       | factor info               |
 @{cu,hip}solver_potrf_ffi           | potrf | *                 | factor info               | lower
 enzymexla.lapack.potrf              | potrf | *                 | factor info               | uplo
+@{cu,oneapi}_cholesky_update_ffi    | cholesky_update | * *     | r w                       |
+@{cu,hip}solver_syrk_ffi            | syrk  | * * * *           | c                         | transpose
 
 @lapack_{s,d,c,z}getrf_ffi          | getrf | *                 | lu pivots info            |
 @lapack_{s,d,c,z}getrf              | getrf | _ _ _ *           | lu pivots info            |
@@ -137,7 +139,7 @@ def _kernel(routine: str, inputs: list[str], outputs: list[str], builder: Builde
     shape = arrays[0].shape
     # cuSOLVER's gesvd takes only tall matrices, so JAX gives it a wide one by rows, and its factors change places.
     is_by_rows = settings.get("transposed", op.name.endswith("solver_gesvd") and shape[-2:] < shape[:-3:-1])
-    _check_layouts(op, arrays, is_by_rows)
+    _check_layouts(op, arrays, is_by_rows or routine in ("cholesky_update", "syrk"))
     names = [{"u": "vt", "vt": "u"}.get(name, name) if is_by_rows else name for name in outputs]
     names = (names + ["_"] * len(op.results))[: len(op.results)]
     wanted = [(name, result) for name, result in zip(names, op.results, strict=True) if name != "0"]
@@ -148,13 +150,13 @@ def _kernel(routine: str, inputs: list[str], outputs: list[str], builder: Builde
 
 
 def _check_layouts(op: Op, arrays: Sequence[Value], is_by_rows: bool) -> None:
-    """The kernels assume column-major memory. With any other layout they would factor another matrix."""
+    """Most kernels assume column-major memory. With another layout than its own, one would see another matrix."""
     rank = max(len(x.shape) for x in arrays)
-    if rank < 2 or not re.match("@(lapack_|blas_|(cu|hip|oneapi)(solver|blas|hybrid|sparse))", op.name):
+    if rank < 2 or not re.match("@(lapack_|blas_|(cu|hip|oneapi)(solver|blas|hybrid|sparse|_cholesky))", op.name):
         return
     expected = [rank - 1, rank - 2] if is_by_rows else [rank - 2, rank - 1]
     if any(len(layout) == rank and list(layout[:2]) != expected for layout in op.get("operand_layouts", ())):
-        raise _refuse(op, "its matrices are not laid out by columns")
+        raise _refuse(op, f"its matrices are not laid out by {'rows' if is_by_rows else 'columns'}")
 
 
 def _add(name: str, builder: Builder, op: Op, **more: Any) -> Sequence[Value]:

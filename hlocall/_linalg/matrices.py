@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from hlocall._ir import Op, kind
-from hlocall._ops.elementwise import convert
+from hlocall._ops.elementwise import convert, scalar, select
 from hlocall._ops.registry import rule
 
 ROUTINE = "hlocall.linalg."
@@ -44,6 +44,12 @@ def failed(vector: Array) -> Array:
 
 def product(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def updated(product: Array, c: Array, alpha: Array, beta: Array) -> Array:
+    """BLAS does not read `c` if `beta` is 0, so it may then hold anything."""
+    alpha, beta = convert(alpha, c.dtype), convert(beta, c.dtype)
+    return alpha * product + beta * select((beta == scalar(c, 0)) & ~jnp.isfinite(c), scalar(c, 0), c)
 
 
 def transposed(a: Array) -> Array:

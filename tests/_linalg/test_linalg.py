@@ -96,6 +96,23 @@ def test_wide_matrix_that_cusolver_takes_by_rows_keeps_its_factors_in_place():
     assert_close(rebuilt(*hlo_call(text, Z)), Z[..., :2, :])
 
 
+@pytest.mark.parametrize("first", [0.7, 0.0])
+def test_gpu_update_of_a_cholesky_factor_is_the_factor_of_the_sum(first):
+    pair = lambda a: (jnp.triu(a[1:]), a[0])
+    a = np.vstack([[first, *B[0, 1:]], np.linalg.cholesky(SPD).T]).astype(np.float32)
+    text = text_of(lambda a: lax.linalg.cholesky_update(*pair(a)), a, platform="cuda")
+    assert "cu_cholesky_update_ffi" in text
+    afresh = lambda r, w: jnl.cholesky(r.T @ r + jnp.outer(w, w)).T
+    assert_close(orders(load(text), a, True), orders(lambda a: afresh(*pair(a)), a, True), rtol=2e-3, atol=2e-3)
+
+
+def test_gpu_symmetric_product_updates_the_lower_triangle():
+    text = text_of(lambda a: lax.linalg.symmetric_product(a[:, :2], a, alpha=2, beta=3), A, platform="cuda")
+    assert "cusolver_syrk_ffi" in text
+    plain = lambda a: jnp.tril(2 * a[:, :2] @ a[:, :2].T + 3 * a) + jnp.triu(a, 1)
+    assert_close(orders(load(text), A), orders(plain, A))
+
+
 def test_gradient_under_vmap_is_native():
     f = lambda a: (PROGRAMS["solve"](a), PROGRAMS["qr"](a))
     batched = lambda f: jit(jax.vmap(jax.grad(loss(f))))(np.stack([A, B]))
