@@ -1,10 +1,42 @@
-"""The errors that hlocall raises. Only the base class is public."""
+"""The errors that hlocall raises. Only the base class is public.
+
+An error's arguments are its sentences. Advice that depends on who reads it is a `Hint`:
+
+    raise ShapeError(f"{place} has its axes reversed.", Hint('Pass layout="col".', command="Pass --layout col."))
+
+To add context to an error and keep its hints, pass its arguments on: `ReadError("In the pullback:", *error.args)`.
+"""
+
+from typing import NamedTuple
 
 # What Python raises where code is wrong, and not for want of memory or by a signal.
 BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, StopIteration, TypeError, ValueError)
 
 
-class HloCallError(Exception):
+class Hint(NamedTuple):
+    """Advice for a caller of the library, and for a user of the command line: none, if that user cannot follow it."""
+
+    python: str
+    command: str = ""
+
+
+class Message(Exception):
+    """Sentences and hints, which are joined by spaces. One that opens with a line break starts a new line."""
+
+    def __str__(self) -> str:
+        return self.text("python")
+
+    def text(self, reader: str) -> str:
+        """The message for a reader, which is a field of `Hint`."""
+        parts = [getattr(part, reader) if isinstance(part, Hint) else str(part) for part in self.args]
+        return "".join(part if part.startswith("\n") else f" {part}" for part in parts if part).removeprefix(" ")
+
+
+class HloCallWarning(Message, UserWarning):
+    """A warning that holds hints."""
+
+
+class HloCallError(Message):
     """A module cannot be read, raised or called. The message names the cause and what to do."""
 
 

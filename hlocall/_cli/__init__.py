@@ -17,7 +17,7 @@ from hlocall._cli.check import check
 from hlocall._cli.inspection import inspect
 from hlocall._cli.running import grad, run
 from hlocall._cli.terminal import on_signal, say
-from hlocall._errors import BUGS, HloCallError, InternalError
+from hlocall._errors import BUGS, HloCallError, InternalError, Message
 
 _FILES = ".npz, .npy or .safetensors files, whose arrays bind by name or in order"
 # The library's advice is in terms of its keywords.
@@ -81,7 +81,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _report(level: str, message: object) -> None:
-    text = str(message)
+    text = message.text("command") if isinstance(message, Message) else str(message)
     for keyword, option in _OPTIONS.items():
         text = re.sub(keyword, option, text)
     say(f"hlocall: {level}: {text}", sys.stderr)
