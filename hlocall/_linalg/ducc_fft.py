@@ -5,21 +5,25 @@ strides and the scale as further operands.
 """
 
 import math
+import re
 import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from flatbuffers import number_types
+from flatbuffers.table import Table
 
 from hlocall._errors import ReadError, UnsupportedError
 from hlocall._ir import Builder, Op, Value
 from hlocall._ops import expansion
 from hlocall._shapes.inference import add_as, constant_value
 
-# A table's fields in order, each with its code for `struct`, in brackets if it is a list.
+# A table's fields in order, each with its type, in brackets if it is a list.
 _TABLES = {
-    "@ducc_fft": "dtype:b type:b shape:[Q] strides_in:[Q] strides_out:[Q] axes:[I] forward:? scale:d",
-    "@dynamic_ducc_fft": "rank:I dtype:b type:b axes:[I] forward:?",
+    "@ducc_fft": "dtype:Int8 type:Int8 shape:[Uint64] strides_in:[Uint64] strides_out:[Uint64] axes:[Uint32] "
+    "forward:Bool scale:Float64",
+    "@dynamic_ducc_fft": "rank:Uint32 dtype:Int8 type:Int8 axes:[Uint32] forward:Bool",
 }
 _FURTHER_OPERANDS = "shape", "strides_in", "strides_out", "scale"
 # By the kinds of the operand and the result, and whether it goes forward.
@@ -27,26 +31,15 @@ _TYPES = {("c", "c", True): "FFT", ("c", "c", False): "IFFT", ("f", "c", True): 
 
 
 def _table(data: bytes, fields: str) -> dict[str, Any]:
-    """A field that is left out is 0."""
-
-    def at(position: int, code: str) -> Any:
-        if position < 0:
-            raise struct.error
-        return struct.unpack_from(f"<{code}", data, position)
-
-    (table,) = at(0, "I")
-    index = table - at(table, "i")[0]
-    offsets = at(index, f"{at(index, 'H')[0] // 2}H")[2:]
+    """A field that is left out is 0, or an empty list."""
+    table = Table(data, Table(data, 0).Indirect(0))
     found: dict[str, Any] = {}
-    for i, field in enumerate(fields.split()):
-        name, code = field.split(":")
-        if i >= len(offsets) or not offsets[i]:
-            found[name] = [] if code.startswith("[") else 0
-        elif code.startswith("["):
-            start = table + offsets[i] + at(table + offsets[i], "I")[0]
-            found[name] = list(at(start + 4, f"{at(start, 'I')[0]}{code[1]}"))
+    for i, (name, is_list, type) in enumerate(re.findall(r"(\w+):(\[?)(\w+)", fields)):
+        flags, slot = getattr(number_types, f"{type}Flags"), 4 + 2 * i
+        if is_list:
+            found[name] = table.GetVectorAsNumpy(flags, offset).tolist() if (offset := table.Offset(slot)) else []
         else:
-            (found[name],) = at(table + offsets[i], code)
+            found[name] = table.GetSlot(slot, 0, flags)
     return found
 
 
@@ -57,7 +50,7 @@ def _settings(builder: Builder, op: Op) -> dict[str, Any]:
         raise UnsupportedError(f"{op.origin} is not supported: its transform depends on data.")
     try:
         table = _table(arrays[0].tobytes(), _TABLES[op.name])
-    except struct.error:
+    except (struct.error, TypeError, ValueError):  # An offset points outside the data.
         raise ReadError(f"The first operand of {op.origin} does not describe a transform.") from None
     return table | {name: x.ravel().tolist() for name, x in zip(_FURTHER_OPERANDS, arrays[1:], strict=False)}
 

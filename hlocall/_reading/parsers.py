@@ -15,7 +15,7 @@ from hlocall._reading.blobs import Blobs
 from hlocall._reading.dense import ELIDED
 from hlocall._reading.from_mlir import from_mlir
 from hlocall._reading.generic_form import to_generic_form, without_comments_and_locations
-from hlocall._reading.hlo_proto import check_whole, module_of, with_carried_fields
+from hlocall._reading.hlo_proto import prepared
 from hlocall._reading.lexing import ANY_STRING, line_at
 from hlocall._reading.older_syntax import in_current_syntax
 from hlocall._reading.worker import DamageError, decoded
@@ -41,9 +41,7 @@ def read_bytecode(box: list[bytes]) -> ParsedModule:
 
 def read_hlo_proto(box: list[bytes], counts: Iterable[tuple[str, int]] = ()) -> ParsedModule:
     """`counts` are attributes for the module, which say how many devices it has."""
-    box = [with_carried_fields(module_of(box.pop()))]
-    check_whole(box[0])
-    box = [decoded(jaxlib_compat.hlo_to_stablehlo, box.pop())]
+    box = [decoded(jaxlib_compat.hlo_to_stablehlo, prepared(box.pop()))]
     with jaxlib_compat.new_context():
         module = decoded(ir.Module.parse, box.pop())
         for name, count in counts:
