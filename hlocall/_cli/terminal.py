@@ -4,16 +4,17 @@ import contextlib
 import signal
 import sys
 import threading
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO, TypeVar
+
+import rich.progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from hlocall._module.display import printable
 
 T = TypeVar("T")
-
-QUIET_SECONDS = 3.0  # Work that ends sooner prints nothing.
-_REPEAT_SECONDS = 10.0
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -24,9 +25,11 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
-    cells = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    grid = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    lines = Console(width=sys.maxsize).render_lines(grid, pad=False)
+    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
 
 
 @contextlib.contextmanager
@@ -49,33 +52,19 @@ def unwinding_on_signals() -> Iterator[None]:
         yield
 
 
-class Progress:
-    """Says on stderr what is being done, now and then. A thread does that, as compiling is one long call."""
-
-    def __init__(self, doing: str) -> None:
-        self.doing = doing
-        self.count = ""
-
-    def over(self, items: Sequence[T]) -> Iterator[T]:
-        for done, item in enumerate(items):
-            self.count = f", {done} of {len(items)}"
-            yield item
+class Progress(rich.progress.Progress):
+    def over(self, items: Sequence[T]) -> Iterable[T]:
+        return self.track(items, task_id=self.task_ids[0])
 
 
 @contextlib.contextmanager
 def progress(doing: str) -> Iterator[Progress]:
-    state, start, finished = Progress(doing), time.monotonic(), threading.Event()
-
-    def report() -> None:
-        pause = QUIET_SECONDS
-        while not finished.wait(pause):
-            say(f"... {state.doing}{state.count} ({time.monotonic() - start:.0f} s)", sys.stderr)
-            pause = _REPEAT_SECONDS
-
-    thread = threading.Thread(target=report, daemon=True)
-    thread.start()
-    try:
-        yield state
-    finally:
-        finished.set()
-        thread.join()
+    """Show what is being done, and for how long, if stderr is a terminal."""
+    console = Console(stderr=True)
+    columns = "{task.description}", rich.progress.BarColumn(), rich.progress.TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as bar:
+        console.show_cursor()  # An interrupt ends the process at once, and would leave the cursor hidden.
+        bar.add_task(doing, total=None)
+        yield bar
