@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import jax
 
 from hlocall._cli.check import check
+from hlocall._cli.files import check_output
 from hlocall._cli.inspection import inspect
 from hlocall._cli.running import grad, run
 from hlocall._cli.terminal import on_signal, say
@@ -93,6 +94,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python's own handler would wait for compiled code to return, which an endless loop never does.
         with on_signal(signal.SIGINT, signal.SIG_DFL), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _report("warning", message)
+            if "output" in options:
+                check_output(options.output, [options.file, *options.inputs, *filter(None, [options.vjp])])
             return options.command(options)
     except BrokenPipeError:  # Such as `| head`. Python would complain again as it flushed.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

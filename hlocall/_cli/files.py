@@ -122,6 +122,14 @@ def _recovered(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return array
 
 
+def check_output(output: pathlib.Path, inputs: Sequence[pathlib.Path]) -> None:
+    """Refuse to write over an input, under whichever name or link."""
+    for path in inputs:
+        with contextlib.suppress(OSError):  # One of the two does not exist.
+            if path.samefile(os.path.realpath(output)):
+                raise HloCallError(f"Cannot write {output}: it is the input {path}. Give -o another name.")
+
+
 @contextlib.contextmanager
 def written_atomically(path: pathlib.Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once all of it is written."""

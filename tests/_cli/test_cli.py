@@ -7,7 +7,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
 import zipfile
 
 import jax
@@ -52,7 +51,7 @@ def hlocall(tmp_path, monkeypatch, capsys):
         except SystemExit as exit:
             status = exit.code
         out, err = capsys.readouterr()
-        return status, out, "".join(line for line in err.splitlines(keepends=True) if not line.startswith("... "))
+        return status, out, err
 
     return command
 
@@ -146,7 +145,8 @@ def test_narrow_floats_survive_the_way_in_and_out(hlocall, type, dtype, name):
     text = module("%y = stablehlo.negate %x : T", type=f"tensor<4x{type}>")
     assert "stored exactly as float32" in hlocall(f"run m {name} -o out.npz", text)[1]
     np.testing.assert_array_equal(saved()[0], -X, strict=True)
-    hlocall("run m out.npz -o out.npz")
+    pathlib.Path("out.npz").rename("first.npz")
+    hlocall("run m first.npz -o out.npz")
     np.testing.assert_array_equal(saved()[0], X, strict=True)
 
 
@@ -361,13 +361,44 @@ def test_check_names_the_op_that_makes_a_nan(hlocall, text, x, says, op):
     assert status == 1 and says in err and f"{op} (line {line})" in err
 
 
-def test_long_work_shows_its_progress(monkeypatch):
-    lines, spoken = [], threading.Event()
-    monkeypatch.setattr(terminal, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(terminal, "say", lambda text, stream: (lines.append((text, stream)), spoken.set()))
-    with terminal.progress("compiling"):
-        assert spoken.wait(60)
-    assert lines[0][0].startswith("... compiling") and lines[0][1] is sys.stderr
+def test_progress_is_shown_only_on_a_terminal(hlocall, monkeypatch):
+    status, plain, err = hlocall("inspect m", SQUARE)
+    assert (status, err) == (0, "")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    _, out, err = hlocall("inspect m")
+    assert out == plain and "reading the module" in err
+
+
+def test_a_table_keeps_its_cells_as_text_and_aligns_wide_characters():
+    long = "[red]:smile:" * 20
+    assert terminal.table([("重", long), ("abc", 1)]) == f"  重   {long}\n  abc  1"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run m x.npz -o x.npz",
+        "run m x.npz -o soft",
+        "run m soft -o x.npz",
+        "run m x.npz -o hard",
+        "run m x.npz -o m",
+        "grad m -o d/../m",
+        "grad m -o absent/../m",
+        "grad m --vjp p -o p",
+    ],
+)
+def test_a_command_does_not_overwrite_an_input(hlocall, line):
+    np.savez("x.npz", X)
+    pathlib.Path("m").write_text(SQUARE)
+    pathlib.Path("p").write_text(text_of(jnp.multiply, X, X))
+    pathlib.Path("d").mkdir()
+    pathlib.Path("soft").symlink_to("x.npz")
+    pathlib.Path("hard").hardlink_to("x.npz")
+    contents = lambda: [pathlib.Path(name).read_bytes() for name in ("x.npz", "m", "p", "hard")]
+    before = contents()
+    status, _, err = hlocall(line)
+    assert status == 1 and "is the input" in err and contents() == before
 
 
 def straight_through(x):
