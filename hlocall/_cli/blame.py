@@ -141,7 +141,7 @@ def wrong_gradient(block: Block, args: Arrays, progress: Progress) -> Op | None:
     for op in progress.over(block.ops):
         single = alone(op)
         # A guard differs from finite differences on purpose, and only in elements that are discarded.
-        if op.name != "hlocall.guard" and _differs(single, _read(known, single.args)):
+        if not op.has(Trait.GUARD) and _differs(single, _read(known, single.args)):
             return _innermost(op, known, lambda body, args, _: wrong_gradient(body, args, progress), 3)
     return None
 

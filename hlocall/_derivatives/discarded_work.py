@@ -146,7 +146,7 @@ class _Masks:
         return pred if pred in self.defined else copies.get(pred, pred)
 
 
-@elementwise("hlocall.guard", traits=Trait.FINITE_SLOPE | Trait.LINEAR)
+@elementwise("hlocall.guard", traits=Trait.GUARD | Trait.FINITE_SLOPE | Trait.LINEAR)
 def guard(op: Op, mask: Array, operand: Array) -> Array:
     """The operand, with no gradient where it is not demanded: not even the NaN of zero times infinity."""
     # A plain call leaves the mask out. It would cost time, and XLA in JAX 0.10 aborts on some such programs.

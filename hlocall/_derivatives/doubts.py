@@ -101,7 +101,7 @@ def _cancellations(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Seque
 
         def operands(x: Value, name: str, block: Block = block) -> list[Value]:
             op = block.definitions.get(x)
-            return [_unguarded(y, block) for y in op.operands] if op and op.name == f"stablehlo.{name}" else []
+            return list(map(block.unguarded, op.operands)) if op and op.name == f"stablehlo.{name}" else []
 
         def is_rounding(y: Value, x: Value) -> bool:
             return y in dataflow.forward([x]) and y not in dataflow.forward([x], _has_slope)
@@ -121,11 +121,6 @@ def _cancellations(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Seque
 
 def _unaligned(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Sequence[Value], str]]:
     return ((op, op.operands, _KINKS) for op in entry.walk() if op.name == UNALIGNED)
-
-
-def _unguarded(x: Value, block: Block) -> Value:
-    op = block.definitions.get(x)
-    return op.operands[1] if op and op.name == "hlocall.guard" else x
 
 
 def warn(function: str, doubt: object) -> None:

@@ -165,7 +165,7 @@ def _weights(block: Block) -> dict[Op, int]:
     first: dict[Any, Op] = {}
     for op in block.ops:
         operands = [originals.get(x, x) for x in op.operands]
-        is_guard = op.name == "hlocall.guard"
+        is_guard = op.has(Trait.GUARD)
         originals[op.results[0]] = operands[1] if is_guard else first.setdefault(spelling(op, operands), op).results[0]
     uses = collections.Counter(originals.get(x) for op in first.values() for x in op.operands)
     weights = dict.fromkeys(block.ops, 0)
@@ -195,7 +195,7 @@ def _plainly(op: Op, operands: list[Moving]) -> Moving:
     values = [x for x, _ in operands]
     if not op.results[0].is_floating:
         return function(*values), None
-    if op.name == "hlocall.guard":  # It ends a gradient, but its operand still moves, and a kink may read that.
+    if op.has(Trait.GUARD):  # It ends a gradient, but its operand still moves, and a kink may read that.
         return function(*values), operands[1][1]
     mask = [rate is not None for _, rate in operands]
     fixed = lax.stop_gradient(values)

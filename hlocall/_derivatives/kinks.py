@@ -111,6 +111,7 @@ class _Kinks:
 
     def __init__(self, expressions: Expressions, kinks: Collection[Op], arrays: Arrays) -> None:
         self.definitions, self.kinks, self.arrays = expressions.definitions, set(kinks), arrays
+        self.block = expressions.block
         self.sources = {kink: self._sources(kink) for kink in kinks}
         self.partners: dict[Op, set[Op]] = collections.defaultdict(set)
         self.readers = readers = collections.defaultdict[Value, list[Op]](list)
@@ -149,10 +150,7 @@ class _Kinks:
 
     def _operands(self, op: Op) -> list[Value]:
         """A guard is looked through."""
-        guards = (self.definitions.get(x) for x in op.operands)
-        return [
-            g.operands[1] if g and g.name == "hlocall.guard" else x for g, x in zip(guards, op.operands, strict=True)
-        ]
+        return list(map(self.block.unguarded, op.operands))
 
     def _are_apart(self, a: Op, b: Op) -> bool:
         """Whether they compare one value with different numbers, as a clip's two do, or are copies of one op."""

@@ -148,6 +148,11 @@ class Block:
         """For each result of this block's own ops, the op that gives it."""
         return {result: op for op in self.ops for result in op.results}
 
+    def unguarded(self, value: Value) -> Value:
+        """The operand of the guard that gives this value, or else the value itself."""
+        op = self.definitions.get(value)
+        return op.operands[-1] if op and op.has(Trait.GUARD) else value
+
     def blocks(self) -> Iterator[Block]:
         """This block and each one under it, once."""
         seen, pending = {self}, [self]

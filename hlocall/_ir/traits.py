@@ -14,6 +14,7 @@ class Trait(enum.Flag):
     LINEAR = enum.auto()  # In its floating operands together, if its regions are. So is any op that moves elements.
     BILINEAR = enum.auto()  # Linear in each of its two operands while the other is held.
     PIECEWISE_CONSTANT = enum.auto()  # Its slope is zero.
+    GUARD = enum.auto()  # Its result is its last operand, unchanged. It only holds back some of the gradient.
     ALONG_AXES = enum.auto()  # Like softmax: each row along its `axes` depends on that row of its first operand.
     CONTROL_FLOW = enum.auto()  # It only runs its regions, on whole arrays.
     COMBINES_ELEMENTS = enum.auto()  # Its regions combine or compare scalars, and cannot capture an array.

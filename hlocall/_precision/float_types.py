@@ -164,11 +164,8 @@ def _masked_values(entry: Block, dtype: np.dtype) -> set[Value]:
     names = [f"stablehlo.{name}" for name in "add convert maximum minimum multiply negate select subtract".split()]
 
     def passes(op: Op, *edge: Value) -> bool:
-        return (
-            op.name in (*names, "hlocall.guard", "hlocall.log_softmax")
-            or op.has(Trait.MOVES_ELEMENTS)
-            or op.has(Trait.CONTROL_FLOW)
-        )
+        traits = Trait.GUARD, Trait.MOVES_ELEMENTS, Trait.CONTROL_FLOW
+        return op.name in (*names, "hlocall.log_softmax") or any(map(op.has, traits))
 
     starts = [
         x
