@@ -5,29 +5,22 @@
 `load` reads and links. The rest runs at the first call with each list of argument types.
 """
 
-import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
 
 from hlocall import _compiled, _derivatives, _enzyme, _linalg, _loops, _precision, _shapes, _tuning  # noqa: F401
 from hlocall._cache import CACHE_BYTES, Cache
-from hlocall._derivatives import doubts
-from hlocall._errors import BUGS, InternalError, UnsupportedError
+from hlocall._errors import BUGS, InternalError
 from hlocall._ir import Block, Function, ParsedModule, Type, is_wide
 from hlocall._ir.printer import print_ir
 from hlocall._ir.verifier import verify
-from hlocall._jax import primitive
-from hlocall._jax.boundary import for_caller, narrow_results
-from hlocall._jax.sealed_jaxpr import SealedJaxpr, seal
 from hlocall._linking import Lowerings, check_support, link
-from hlocall._ops import callbacks, evaluate, foreign, randomness
-from hlocall._ops.custom_derivatives import differentiate_as
-from hlocall._pullbacks import FindPullback, differentiable
+from hlocall._ops import callbacks, foreign, randomness
+from hlocall._options import Options
 from hlocall._reading import Content, read
 from hlocall._reading.jax_signatures import with_signature
 
@@ -63,7 +56,12 @@ def check(function: Function) -> None:
 
 
 def run_passes(
-    function: Function, shapes: Sequence[Any], has_key: bool = False, wraps: bool = True, x64: bool | None = None
+    function: Function,
+    shapes: Sequence[Any],
+    options: Options,
+    has_key: bool = False,
+    wraps: bool = True,
+    x64: bool | None = None,
 ) -> Block:
     """The block that the rules evaluate, for parameters of these shapes. A key is one more, after them.
 
@@ -77,9 +75,9 @@ def run_passes(
     def after_passes(block: Block) -> Block:
         for run in [randomness.thread_rng_key] * has_key + PASSES:
             block = _run(run.__name__, run, block)
-        if function.float_types:
-            block = _run("change_float_type", _precision.change_float_type, block, *function.float_types)
-        for run in WRAPPING_PASSES if wraps and not function.has_own_kinks else ():
+        if options.float_types:
+            block = _run("change_float_type", _precision.change_float_type, block, *options.float_types)
+        for run in WRAPPING_PASSES if wraps and not options.has_own_kinks else ():
             block = _run(run.__name__, run, block)
         return block
 
@@ -93,54 +91,12 @@ def run_passes(
     return block
 
 
-@jax.disable_jit(False)
-def trace(
-    function: Function, vjp: FindPullback | bool | None, given: Sequence[Type], is_column_major: bool
-) -> tuple[SealedJaxpr, list[Any]]:
-    """The jaxpr for the caller's arrays of these types, and any tracers that a lowering closed over.
-
-    An array past the function's parameters is a key's data. `vjp` finds the pullback; False stands for none, and for no
-    warning either. If the jaxpr has one more result than the function, that is a status for `check_status`.
-    """
-    count, x64 = len(function.body.args), jax.config.jax_enable_x64
-    block = run_passes(
-        function, [x.shape[::-1] if is_column_major else x.shape for x in given[:count]], len(given) > count
-    )
-    runnable = _runnable(function, block, given, is_column_major, x64)
-    in_doubt = doubts.find_doubts(block) if vjp is None else {}
-    likes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in given]
-    scope = jax.named_scope(function.module_name) if function.module_name else lambda f: f
-
-    def by_ops(*args: Array) -> list[Array]:
-        return evaluate(runnable, doubts.warning_if_differentiated(function.name, in_doubt, args))
-
-    raised = plain = for_caller(scope(by_ops), [arg.type.dtype for arg in runnable.args], is_column_major)
-
-    @functools.cache
-    def with_pullback() -> SealedJaxpr:
-        """It is closed whole, as a pullback may hold 64-bit values where its function has none."""
-        assert callable(vjp)
-        whole = differentiable(function, block, vjp, functools.partial(run_passes, x64=x64))
-        adapted = for_caller(scope(whole), [arg.type.dtype for arg in block.args], is_column_major)
-        finished = adapted if x64 else lambda *args: narrow_results(adapted(*args), len(block.results))
-        return seal(f"@{function.name}", finished, likes, True)[0]
-
-    if callable(vjp):
-        raised = functools.partial(
-            differentiate_as, plain, lambda *args: primitive.call(with_pullback(), args)[: len(runnable.results)]
-        )
-    sealed, tracers = seal(f"@{function.name}", raised, likes, x64)
-    if tracers and callable(vjp):
-        raise UnsupportedError("A lowering closes over a tracer, for which a pullback has no gradient. Pass vjp=False.")
-    return sealed, tracers
-
-
-def _runnable(function: Function, block: Block, given: Sequence[Type], is_column_major: bool, x64: bool) -> Block:
+def make_runnable(block: Block, given: Sequence[Type], options: Options, x64: bool) -> Block:
     """The last steps, which a pullback's rule does without. The block may gain a status as its last result."""
     count, block = len(block.results), callbacks.track_callbacks(block)
     if jax.default_backend() == "cpu":
         block = _run("put_channels_last", _tuning.put_channels_last, block)
-        block = _run("choose_convolutions", _tuning.choose_convolutions, block, is_column_major)
+        block = _run("choose_convolutions", _tuning.choose_convolutions, block, options.is_column_major)
         block = _run("choose_pooling", _tuning.choose_pooling, block)
         block = _run("unbatch_products", _tuning.unbatch_products, block)
         block = _run("fuse_masked_rows", _tuning.fuse_masked_rows, block)
@@ -148,7 +104,7 @@ def _runnable(function: Function, block: Block, given: Sequence[Type], is_column
         block = _run("fold_wide_splats", _precision.fold_wide_splats, block)
         block = _run("narrow_integers", _precision.with_narrow_boundary, block, [x.dtype for x in given], count)
         block = _run("enclose_wide_work", _precision.enclose_wide_work, block)
-    if function.is_checkpointed and not randomness.first_rng(block):  # A hidden state rules out a gradient.
+    if options.is_checkpointed and not randomness.first_rng(block):  # A hidden state rules out a gradient.
         block = _run("add_checkpoints", _tuning.add_checkpoints, block)
     return block
 

@@ -46,6 +46,7 @@ def test_all_that_the_package_and_its_tests_import_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     lines = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in lines}
+    declared |= {"google"} if "protobuf" in declared else set()
     tests = [path for path in ROOT.glob("tests/**/*.py") if not path.name.startswith("make_")]
     own = {"hlocall", *(part for path in tests for part in (path.stem, path.parent.name))}
     imported = {name.partition(".")[0] for path in SOURCES + tests for name in imports(path)}

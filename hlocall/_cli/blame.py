@@ -15,7 +15,7 @@ from hlocall._cli.terminal import Progress
 from hlocall._errors import HloCallError
 from hlocall._ir import Block, Function, Op, Trait, Value
 from hlocall._jax.utils import floating_vjp, is_floating
-from hlocall._module.load_arguments import LoadArguments
+from hlocall._module.bundle import Bundle
 from hlocall._ops import evaluate
 
 Known = dict[Value, np.ndarray]
@@ -158,7 +158,7 @@ def _innermost(op: Op, known: Known, search: Callable[[Block, Arrays, Arrays], O
     return next(filter(None, (search(*run) for run in runs)), op)
 
 
-def wrong_value(arguments: LoadArguments, function: Function, args: Arrays) -> Op | None:
+def wrong_value(bundle: Bundle, function: Function, args: Arrays) -> Op | None:
     """The first op whose results differ from XLA's, when both sides are made to give every op's results."""
     counts: collections.Counter[str] = collections.Counter()
     places = {op: reference.place_of(op.origin.name.split()[0], counts) for op in function.body.ops}
@@ -166,9 +166,9 @@ def wrong_value(arguments: LoadArguments, function: Function, args: Arrays) -> O
     values = tuple(dict.fromkeys(value for op in ops for value in op.results))
     try:
         exposed = dataclasses.replace(function, body=function.body.replace(results=values))
-        block = _pipeline.run_passes(exposed, [x.shape for x in args])
+        block = _pipeline.run_passes(exposed, [x.shape for x in args], bundle.options)
         got = dict(zip(values, compiled(block)(args), strict=True))
-        want = reference.results(arguments.source.content, function.name, args, [places[op] for op in ops])
+        want = reference.results(bundle.program.source.content, function.name, args, [places[op] for op in ops])
     except (HloCallError, reference.CannotRun):
         return None
     if len(want) != len(values):  # Some op gives a tuple or a token.
@@ -178,6 +178,6 @@ def wrong_value(arguments: LoadArguments, function: Function, args: Arrays) -> O
     op = next((op for op in ops if differing.intersection(op.results)), None)
     if op is None or op.name != "func.call" or not op.regions[0].ops:
         return op
-    callee = dataclasses.replace(arguments, func=op.regions[0].name, names=None)
+    callee = Bundle(dataclasses.replace(bundle.program, func=op.regions[0].name))
     known = got | dict(zip(function.body.args, args, strict=True))
-    return wrong_value(callee, callee.function(), _read(known, op.operands)) or op
+    return wrong_value(callee, callee.function, _read(known, op.operands)) or op

@@ -13,7 +13,7 @@ from hlocall import _pipeline
 from hlocall._cli import blame, reference
 from hlocall._cli.files import read_inputs
 from hlocall._cli.numerics import Arrays, GradientCheck, Verdict, compiled, difference, epsilon, jiggled
-from hlocall._cli.running import GRADIENT_SOURCES, declared, gradient_source, load_arguments
+from hlocall._cli.running import GRADIENT_SOURCES, declared, gradient_source, read_bundle
 from hlocall._cli.samples import MOST_TRIPS, capped, example_shape, samples
 from hlocall._cli.terminal import Progress, progress, say
 from hlocall._derivatives import doubts
@@ -21,10 +21,11 @@ from hlocall._errors import HloCallError, UnsupportedError
 from hlocall._ir import Block, Function, Op
 from hlocall._jax.boundary import check_status
 from hlocall._jax.utils import is_floating
-from hlocall._module.load_arguments import LoadArguments
+from hlocall._module.bundle import Bundle
 from hlocall._module.module import Module
 from hlocall._module.signature import Signature
 from hlocall._ops.callbacks import CALLBACK, track_callbacks
+from hlocall._options import Options
 
 _NEIGHBOURS = 3
 _STOPS_GRADIENTS = "enzyme.ignore_derivatives"
@@ -37,16 +38,16 @@ class _Failure(HloCallError):
 def check(options: argparse.Namespace) -> int:
     """Compare the module's results with those of XLA alone, and its gradient with finite differences."""
     with progress("reading the module"):
-        arguments = load_arguments(options)
-        function = arguments.function()
+        bundle = read_bundle(options)
+        function = bundle.function
         _pipeline.check(function)
     if kernel := next((op for op in function.body.walk() if op.name == "hlocall.custom_call"), None):
         raise UnsupportedError(f"{kernel.origin} is native code, which check does not run.")
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
-        signature = Signature.of(function, options.layout)
+        signature = Signature.of(function, bundle.options)
         given = declared(read_inputs(options.inputs, signature), signature) if options.inputs else None
         try:
-            _check(arguments, function, given)
+            _check(bundle, function, given)
         except _Failure as failure:
             advice = (
                 "" if given or not function.body.args else "\nThe inputs were random. To use real ones, give INPUTS."
@@ -55,24 +56,24 @@ def check(options: argparse.Namespace) -> int:
     return 0
 
 
-def _check(arguments: LoadArguments, function: Function, given: Arrays | None) -> None:
+def _check(bundle: Bundle, function: Function, given: Arrays | None) -> None:
     with progress("compiling and running the module"):
         shapes = [x.shape for x in given] if given else [example_shape(x.type) for x in function.body.args]
-        block = _pipeline.run_passes(function, shapes)
+        block = _pipeline.run_passes(function, shapes, bundle.options)
         raised, block = block, track_callbacks(block)
         inputs, results = (given, compiled(block)(given)) if given else _random_run(block)
     if block is not raised:
         check_status(results[-1])
-    say(f"Values: {_check_values(arguments, function, block, inputs, results)}")
+    say(f"Values: {_check_values(bundle, function, block, inputs, results)}")
     if (index := next((i for i, y in enumerate(results) if blame.has_nan(y)), None)) is not None:
         spoilt = any(map(blame.has_nan, inputs))
         cause = _cause(lambda state: blame.nan_value(block, inputs, state), "An input holds NaN." if spoilt else "")
         raise _Failure(f"Result {index} holds NaN. {cause}")
-    if (source := gradient_source(arguments, function)) != "ops":
-        say(f"Gradient: from {GRADIENT_SOURCES[source]}; {_check_pullback(arguments, block, inputs)}")
+    if (source := gradient_source(bundle)) != "ops":
+        say(f"Gradient: from {GRADIENT_SOURCES[source]}; {_check_pullback(bundle, block, inputs)}")
         return
     say(f"Gradient: {_check_gradient(function, block, inputs)}")
-    for doubt in dict.fromkeys(doubts.find_doubts(raised).values()) if arguments.vjp is None else ():
+    for doubt in dict.fromkeys(doubts.find_doubts(raised).values()) if bundle.vjp is None else ():
         doubts.warn(function.name, doubt)
 
 
@@ -104,10 +105,10 @@ def _cause(search: Callable[[Progress], Op | None], otherwise: str = "") -> str:
     return f"The first op at fault is {op.origin}." if op else otherwise or "No single op could be found at fault."
 
 
-def _check_values(arguments: LoadArguments, function: Function, block: Block, inputs: Arrays, results: Arrays) -> str:
+def _check_values(bundle: Bundle, function: Function, block: Block, inputs: Arrays, results: Arrays) -> str:
     if callback := next((op for op in function.body.walk() if op.name == CALLBACK), None):
         return f"NOT COMPARED, as XLA alone would follow the address in {callback.origin}."
-    eps, with_xla = epsilon(block), functools.partial(reference.results, arguments.source.content, function.name)
+    eps, with_xla = epsilon(block), functools.partial(reference.results, bundle.program.source.content, function.name)
     try:
         with progress("running the module with XLA alone"):
             wanted = with_xla(inputs)
@@ -120,15 +121,15 @@ def _check_values(arguments: LoadArguments, function: Function, block: Block, in
         return f"NOT COMPARED, as XLA alone cannot run this module: {reason}"
     for i, (got, want, *neighbours) in enumerate(zip(results, wanted, *near, strict=True)):
         if how := difference(got, want, eps, neighbours):
-            raise _Failure(f"Result {i} {how}. {_cause(lambda _: blame.wrong_value(arguments, function, inputs))}")
+            raise _Failure(f"Result {i} {how}. {_cause(lambda _: blame.wrong_value(bundle, function, inputs))}")
     return "agree with XLA alone, as far as rounding the inputs lets them be known."
 
 
-def _check_pullback(arguments: LoadArguments, block: Block, inputs: Arrays) -> str:
+def _check_pullback(bundle: Bundle, block: Block, inputs: Arrays) -> str:
     """A producer's rule may differ from finite differences on purpose, so only a gradient that is not finite fails."""
     if not any(map(is_floating, block.args)) or not any(map(is_floating, block.results)):
         return "there is none, as that takes a floating input and a floating result."
-    module = Module(dataclasses.replace(arguments, layout="row"))
+    module = Module(dataclasses.replace(bundle, layout="row"))
     with progress("compiling and running the gradient"):
         test = GradientCheck(block, inputs, lambda args: module(*args))
     for index, gradient in test.gradients.items():
@@ -152,7 +153,7 @@ def _check_gradient(function: Function, block: Block, inputs: Arrays) -> str:
             test = GradientCheck(block, inputs)
     except (UnsupportedError, NotImplementedError) as error:
         return f"NOT COMPARED: {error}"
-    describe = Signature.of(function, "row").describe
+    describe = Signature.of(function, Options()).describe
     for index, gradient in test.gradients.items():
         if not blame.is_finite(gradient):
             cause = _cause(lambda state: blame.nan_gradient(block, inputs, test.cotangents, state))

@@ -19,6 +19,7 @@ from hlocall._module.matching import match
 from hlocall._module.signature import Signature
 from hlocall._module.trees import Leaf
 from hlocall._module.type_rules import check_types, conform
+from hlocall._writing import written_atomically
 
 _POSITIONAL = re.compile(r"arr_\d+")
 # Plainer words for NumPy's refusals, by what they mention.
@@ -131,23 +132,7 @@ def check_output(output: pathlib.Path, inputs: Sequence[pathlib.Path]) -> None:
 
 
 @contextlib.contextmanager
-def written_atomically(path: pathlib.Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once all of it is written."""
-    target = path.resolve()
-    if target.exists() and not target.is_file():
-        raise HloCallError(f"Cannot write {path}: it is not a regular file.")
-    draft = target.with_name(f".hlocall-{os.urandom(6).hex()}")
-    with unwinding_on_signals():
-        try:
-            with draft.open("xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
-        except OSError as error:
-            raise HloCallError(f"Cannot write {path}: {error.strerror or error}.") from None
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+def output_file(path: pathlib.Path) -> Iterator[BinaryIO]:
+    """A file that is written whole or not at all, even if a signal ends the command."""
+    with unwinding_on_signals(), written_atomically(path) as file:
+        yield file

@@ -12,7 +12,7 @@ from jax import Array
 
 from hlocall import _pipeline
 from hlocall._cli.blame import alone
-from hlocall._cli.running import GRADIENT_SOURCES, gradient_source, load_arguments
+from hlocall._cli.running import GRADIENT_SOURCES, gradient_source, read_bundle
 from hlocall._cli.samples import example_shape
 from hlocall._cli.terminal import progress, say, table
 from hlocall._derivatives.doubts import find_doubts
@@ -24,6 +24,7 @@ from hlocall._module import display
 from hlocall._module.signature import Entry, Signature
 from hlocall._module.weights import find_weights
 from hlocall._ops import RULES, evaluate
+from hlocall._options import Options
 
 Findings = dict[Op, str]
 
@@ -31,12 +32,12 @@ Findings = dict[Op, str]
 def inspect(options: argparse.Namespace) -> int:
     """Show the signature, the ops, the embedded weights, and whatever cannot be run or differentiated."""
     with progress("reading the module"):
-        arguments = load_arguments(options)
-        function = arguments.function()
-    signature = Signature.of(function, options.layout)
+        bundle = read_bundle(options)
+        function = bundle.function
+    signature = Signature.of(function, bundle.options)
     with progress("trying each op"), jax.enable_x64(True):
-        block, unsupported, undifferentiable, error = _findings(function)
-        source = "ops" if unsupported or error else gradient_source(arguments, function)
+        block, unsupported, undifferentiable, error = _findings(function, bundle.options)
+        source = "ops" if unsupported or error else gradient_source(bundle)
     doubts = (
         sorted(set(map(str, find_doubts(block).values()))) if source == "ops" and not (unsupported or error) else []
     )
@@ -53,7 +54,7 @@ def inspect(options: argparse.Namespace) -> int:
         report = {
             "module": function.module_name,
             "function": function.name,
-            "layout": options.layout or "row",
+            "layout": bundle.layout,
             **{key: [dataclasses.asdict(entry) for entry in value] for key, value in entries.items()},
             "ops": ops,
             **{key: _listed(found) for key, found in findings.items()},
@@ -93,13 +94,16 @@ def _listed(findings: Findings) -> list[dict[str, Any]]:
     ]
 
 
-def _findings(function: Function) -> tuple[Block, Findings, Findings, str | None]:
+def _findings(function: Function, options: Options) -> tuple[Block, Findings, Findings, str | None]:
     """The raised block, the ops that cannot run, those with no derivative, and any fault that is not one op's."""
     block, error = function.body, None
     unsupported = problems(block)
     if not unsupported or function.platform_index:
         try:
-            block, unsupported = _pipeline.run_passes(function, [example_shape(arg.type) for arg in block.args]), {}
+            block, unsupported = (
+                _pipeline.run_passes(function, [example_shape(arg.type) for arg in block.args], options),
+                {},
+            )
         except HloCallError as failure:
             error = None if unsupported else str(failure)
     undifferentiable: Findings = {}

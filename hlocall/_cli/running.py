@@ -9,14 +9,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from hlocall._cli.files import read_inputs, storable, written_atomically
+from hlocall._cli.files import output_file, read_inputs, storable
 from hlocall._cli.terminal import progress, say, table
 from hlocall._errors import HloCallError, ShapeError, UnsupportedError
 from hlocall._export import export_flat
-from hlocall._ir import Function, Path, Type, is_wide
+from hlocall._ir import Path, Type, is_wide
 from hlocall._jax.utils import floating_vjp, is_floating, marked
 from hlocall._module.api import load
-from hlocall._module.load_arguments import LoadArguments
+from hlocall._module.bundle import Bundle
+from hlocall._module.loading import Request
 from hlocall._module.module import Module
 from hlocall._module.pullback_sources import pullback_finder
 from hlocall._module.signature import Signature
@@ -28,14 +29,14 @@ GRADIENT_SOURCES = {
 }
 
 
-def load_arguments(options: argparse.Namespace) -> LoadArguments:
-    return LoadArguments.of(options.file, options.layout, options.func, options.names, None, options.vjp)
+def read_bundle(options: argparse.Namespace) -> Bundle:
+    return Request.of(options.file, options.layout, options.func, options.names, None, options.vjp).bundle()
 
 
-def gradient_source(arguments: LoadArguments, function: Function) -> str:
+def gradient_source(bundle: Bundle) -> str:
     """A key of `GRADIENT_SOURCES`."""
-    find = pullback_finder(arguments, function)
-    return "ops" if not find or not find() else "given" if arguments.vjp else "recorded"
+    find = pullback_finder(bundle)
+    return "ops" if not find or not find() else "given" if bundle.vjp else "recorded"
 
 
 def wide_enough(signature: Signature) -> Any:
@@ -58,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
         inputs = read_inputs(options.inputs, module._signature)
         results = list(map(np.asarray, jax.tree.leaves(module(inputs))))
     stored = [y.astype(storable(y.dtype), copy=False) for y in results]
-    with written_atomically(options.output) as file:
+    with output_file(options.output) as file:
         np.savez(file, *stored)
     rows = [
         (f"arr_{i}", Type.of(y), "" if y.dtype == kept.dtype else f"stored exactly as {kept.dtype}")
@@ -72,8 +73,8 @@ def grad(options: argparse.Namespace) -> int:
     """Write a module from the inputs and a cotangent for each floating result to each floating input's gradient."""
     with progress("reading the module"):
         # The gradient is declared as the module is, so it is called with the same layout, whichever that is.
-        module = Module(dataclasses.replace(load_arguments(options), layout="row"))
-    function, signature = module._function, Signature.of(module._function, options.layout)
+        module = Module(dataclasses.replace(bundle := read_bundle(options), layout="row"))
+    function, signature = bundle.function, Signature.of(bundle.function, bundle.options)
     moving, moved = list(map(is_floating, module.inputs)), list(map(is_floating, module.outputs))
     if not any(moving) or not any(moved):
         raise UnsupportedError(
@@ -91,7 +92,7 @@ def grad(options: argparse.Namespace) -> int:
         results = marked(jax.tree.leaves(jax.eval_shape(module, likes)), moved)
         paths = [*function.paths, *(Path(f"cotangent_{i}") for i in marked(range(len(moved)), moved))]
         text = export_flat(vjp, f"vjp_{function.name}", likes + results, paths, False)
-    with written_atomically(options.output) as file:
+    with output_file(options.output) as file:
         file.write(text.encode())
     say(
         f"Wrote {options.output}, which takes {len(likes)} input(s), then {len(results)} cotangent(s), "

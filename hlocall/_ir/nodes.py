@@ -194,9 +194,6 @@ class Function:
     pullback: str | bool = False  # The function of the module that is its pullback, or True if its `Exported` has one.
     module_name: str = ""
     devices: int = 1  # How many replicas and partitions its module was lowered for.
-    has_own_kinks: bool = False  # Whether its ops spell out its producer's slopes on kinks, which must then stay.
-    float_types: tuple[np.dtype, np.dtype] | None = None  # Its main float type, and the one that `astype` asked for.
-    is_checkpointed: bool = False
 
     @property
     def name(self) -> str:

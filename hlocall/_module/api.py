@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from hlocall._linking import Lowerings, link_warnings
-from hlocall._module.load_arguments import LoadArguments
+from hlocall._module.loading import Request
 from hlocall._module.module import Layout, Module, loaded
 from hlocall._reading import Source
 
@@ -61,21 +61,15 @@ def load(
 
 
 def _load(text: Source, layout: Any, func: Any, names: Any, lowerings: Any, vjp: Any) -> Module:
-    arguments = LoadArguments.of(text, layout, func, names, lowerings, vjp)
-    module, notes = loaded.get(arguments.key(), lambda: _with_warnings(arguments), arguments.source.size)
+    request = Request.of(text, layout, func, names, lowerings, vjp)
+    module, notes = loaded.get(request.key(), lambda: _with_warnings(request), request.source.size)
     for note in notes:
         warnings.warn(note, stacklevel=3)
-    is_from_reactant = module._function.module_name.startswith("reactant_")
-    if layout is None and is_from_reactant and any(len(p.shape) > 1 for p in module.inputs):
-        warnings.warn(
-            'This module is from Reactant, which reverses the axes of its arrays. Pass layout="col" for arrays shaped '
-            'as in Julia, or layout="row" for arrays shaped as the module declares them.',
-            stacklevel=3,
-        )
     return module
 
 
-def _with_warnings(arguments: LoadArguments) -> tuple[Module, list[str]]:
-    module = Module(arguments)
-    functions = [module._function, *([arguments.vjp.linked()] if arguments.vjp else [])]
-    return module, link_warnings([function.body for function in functions], arguments.lowerings)
+def _with_warnings(request: Request) -> tuple[Module, list[str]]:
+    module = Module(bundle := request.bundle())
+    request.check_layout_is_known(bundle)
+    programs = [bundle.program, *([bundle.vjp] if bundle.vjp else [])]
+    return module, link_warnings([program.function.body for program in programs], request.lowerings)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import pathlib
 import warnings
 from typing import Any, Literal
 
@@ -12,11 +14,11 @@ from jax import Array
 from hlocall import _pipeline
 from hlocall._cache import CACHE_BYTES, Cache
 from hlocall._errors import BindingError, UnsupportedError
-from hlocall._ir import Function, Type, is_wide
+from hlocall._ir import Type, is_wide
 from hlocall._jax import compat, primitive, taylor_mode
 from hlocall._jax.boundary import check_status
-from hlocall._module import display, weights
-from hlocall._module.load_arguments import LoadArguments
+from hlocall._module import display, saved_files, stored_form, weights
+from hlocall._module.bundle import Bundle
 from hlocall._module.matching import match
 from hlocall._module.pullback_sources import pullback_finder
 from hlocall._module.signature import Entry, Signature, seen_dtype
@@ -24,6 +26,8 @@ from hlocall._module.trees import Leaf, flatten, is_array, opened
 from hlocall._module.type_rules import check_key, check_types, conform
 from hlocall._ops.randomness import KEY, first_rng
 from hlocall._precision import FLOAT_TYPES
+from hlocall._tracing import trace
+from hlocall._writing import written_atomically
 
 Layout = Literal["row", "col"]
 
@@ -40,14 +44,11 @@ class Module:
 
     __module__ = "hlocall"  # Pickles name the class by this, so they do not depend on a private file.
 
-    def __init__(self, arguments: LoadArguments, function: Function | None = None) -> None:
-        if function is None:
-            function = arguments.function()
-            _pipeline.check(function)
-        self._arguments = arguments
-        self._function = function
-        self._vjp = pullback_finder(arguments, function)
-        self._signature = Signature.of(function, arguments.layout, callable(self._vjp))
+    def __init__(self, bundle: Bundle) -> None:
+        _pipeline.check(bundle.function)
+        self._bundle = bundle
+        self._vjp = pullback_finder(bundle)
+        self._signature = Signature.of(bundle.function, bundle.options, callable(self._vjp))
         self._hash = hash(self._signature)
         self._callers: Cache[_Caller] = Cache(_REMEMBERED)
         self._jaxprs: Cache[Any] = Cache(_REMEMBERED)
@@ -67,7 +68,7 @@ class Module:
 
         `rng` is a JAX key for the numbers that the module draws without a seed of its own, as dropout does.
         """
-        if interface := self._arguments.interface:
+        if interface := self._bundle.interface:
             named = interface.keywords(args, named)
             return interface.returned(self._results((), named, rng), named["buffers"])
         results = self._results(args, named, rng)
@@ -99,20 +100,20 @@ class Module:
             `(lifted, weights)`, where `lifted(weights, *args)` equals `self(*args)`. The weights are in this module's
             layout.
         """
-        if self._arguments.interface:
-            raise BindingError("A module from from_torch has no weights to lift: it takes them as params.")
+        if self._bundle.interface:
+            raise BindingError("An imported model has no weights to lift: it takes them as params.")
         if not hasattr(min_size, "__index__"):
             raise BindingError(f"min_size must be a number of elements, not {min_size!r}.")
-        found = {name: g for name, g in weights.find_weights(self._function).items() if g[0].type.size >= min_size}
-        wide = [name for name, g in found.items() if is_wide(seen_dtype(self._function, g[0].type.dtype))]
+        function, options = self._bundle.function, self._bundle.options
+        found = {name: g for name, g in weights.find_weights(function).items() if g[0].type.size >= min_size}
+        wide = [name for name, g in found.items() if is_wide(seen_dtype(options, g[0].type.dtype))]
         if wide and not jax.config.jax_enable_x64:
             warnings.warn(
                 f"These 64-bit constants stay in the module while jax_enable_x64 is off: {', '.join(wide)}.",
                 stacklevel=2,
             )
             found = {name: group for name, group in found.items() if name not in wide}
-        lifts = (*self._arguments.lifts, weights.selection_of(self._function, found))
-        lifted = Module(dataclasses.replace(self._arguments, lifts=lifts), weights.lift(self._function, found))
+        lifted = self._with(lifts=(*self._bundle.lifts, weights.selection_of(function, found)))
         is_column_major = self._signature.is_column_major
         return lifted, {
             name: jnp.array(g[0].array.T if is_column_major else g[0].array, entry.dtype)
@@ -129,8 +130,7 @@ class Module:
                 "This module's gradient comes from its pullback, which decides what is kept. Use jax.checkpoint in the "
                 "producer, or load it with vjp=False to checkpoint the gradient of its ops."
             )
-        function = dataclasses.replace(self._function, is_checkpointed=True)
-        return Module(dataclasses.replace(self._arguments, is_checkpointed=True), function)
+        return self._with(is_checkpointed=True)
 
     def astype(self, dtype: Any) -> "Module":
         """The same function, with float16, bfloat16, float32 or float64 in place of its main float type.
@@ -140,19 +140,39 @@ class Module:
         name = getattr(getattr(dtype, "dtype", None), "name", None) or getattr(dtype, "__name__", str(dtype))
         if name not in [known.name for known in FLOAT_TYPES]:
             raise BindingError(f"astype takes float16, bfloat16, float32 or float64, not {dtype!r}.")
-        return Module(dataclasses.replace(self._arguments, float_type=name))
+        return self._with(float_type=name)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the module to one file, which `load` and the commands open, in every later release too.
+
+        The file holds all that a pickle holds, but opening it runs none of its content as code. It is written whole or
+        not at all. Weights that are arguments stay apart: keep them with safetensors or Orbax.
+
+        Raises:
+            HloCallError: If the module has `lowerings`, which are code, or the file cannot be written.
+        """
+        content = saved_files.to_bytes(self._bundle)
+        with written_atomically(pathlib.Path(path)) as file:
+            file.write(content)
+
+    def _with(self, **changes: Any) -> "Module":
+        return Module(dataclasses.replace(self._bundle, **changes))
+
+    @functools.cached_property
+    def _identity(self) -> Any:
+        return stored_form.identity(self._bundle)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Module) and self._arguments.identity == other._arguments.identity)
+        return self is other or (isinstance(other, Module) and self._identity == other._identity)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._arguments.stored()
+        return stored_form.stored(self._bundle)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Module.__init__(self, LoadArguments.restored(state))
+        Module.__init__(self, stored_form.restored(state))
 
     def __copy__(self) -> "Module":
         return self
@@ -164,7 +184,7 @@ class Module:
         return f"<{display.as_line(self._signature)}>"
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._signature, self._function.body)
+        return display.as_html(self._signature, self._bundle.function.body)
 
 
 @functools.cache
@@ -176,8 +196,8 @@ class _Caller:
     """Calls a function on the leaves of one structure of arguments. All that can be settled once is settled here."""
 
     def __init__(self, module: Module, tree: Any) -> None:
-        function, vjp, signature, jaxprs = module._function, module._vjp, module._signature, module._jaxprs
-        interface = module._arguments.interface
+        vjp, signature, jaxprs = module._vjp, module._signature, module._jaxprs
+        function, options, interface = module._bundle.function, module._bundle.options, module._bundle.interface
         leaves = Leaf.all_of(tree)
         sources = match(signature, leaves)
         wheres = [leaves[source].where for source in sources]
@@ -196,7 +216,7 @@ class _Caller:
             operands += [] if rng is None or not has_rng else [jax.random.bits(rng, KEY.shape, KEY.dtype)]
             given = tuple(map(Type.of, operands))
             key = given, compat.trace_context()
-            sealed, captured = jaxprs.get(key, lambda: _pipeline.trace(function, vjp, given, signature.is_column_major))
+            sealed, captured = jaxprs.get(key, lambda: trace(function, vjp, given, options))
             self.holds_tracers |= bool(captured)
             return call(sealed, [*captured, *operands])
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from hlocall._errors import BindingError
 from hlocall._ir import DYNAMIC, Block, Function, Path, Type, Value, backward_slice, is_wide
+from hlocall._options import Options
 from hlocall._precision import boundary_types
 
 
@@ -30,9 +31,9 @@ def check_layout(layout: object) -> None:
         raise BindingError(f'layout must be "row" or "col", not {layout!r}.')
 
 
-def seen_dtype(function: Function, dtype: np.dtype) -> np.dtype:
+def seen_dtype(options: Options, dtype: np.dtype) -> np.dtype:
     """The type that a parameter or a result has after `astype`."""
-    return boundary_types(*function.float_types).get(dtype, dtype) if function.float_types else dtype
+    return boundary_types(*options.float_types).get(dtype, dtype) if options.float_types else dtype
 
 
 def dotted(keys: Iterable[str | int]) -> str:
@@ -78,16 +79,16 @@ class Signature:
     is_column_major: bool
 
     @classmethod
-    def of(cls, function: Function, layout: str | None, has_pullback: bool = True) -> "Signature":
+    def of(cls, function: Function, options: Options, has_pullback: bool = True) -> "Signature":
         """A pullback may read a parameter that its function does not."""
 
         def seen(x: Value) -> Type:
-            return Type(x.shape[::-1] if layout == "col" else x.shape, seen_dtype(function, x.type.dtype))
+            return Type(x.shape[::-1] if options.is_column_major else x.shape, seen_dtype(options, x.type.dtype))
 
         args = function.body.args
         ignored = set() if has_pullback else _unread(function.body, {x for x in args if is_wide(x.type.dtype)})
         parameters = tuple(map(Parameter, map(seen, args), function.paths, (x in ignored for x in args)))
-        return cls(function.name, parameters, tuple(map(seen, function.body.results)), layout == "col")
+        return cls(function.name, parameters, tuple(map(seen, function.body.results)), options.is_column_major)
 
     @functools.cached_property
     def inputs(self) -> tuple[Entry, ...]:

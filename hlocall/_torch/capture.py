@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from hlocall._errors import HloCallError, UnsupportedError
-from hlocall._module.torch_interface import Template
+from hlocall._module.interface import Template
 from hlocall._torch import custom_functions
 from hlocall._torch.blame import explain, line_of
 from hlocall._torch.examples import Example, template_of

@@ -101,7 +101,10 @@ def _in_pytorch(
 def _in_jax(example: Example, module: Module, params: Any, buffers: Any, cotangents: dict[int, Any]) -> dict[str, Any]:
     """The same. The module is called through its flat list of parameters, and draws the same numbers."""
     draws = {f"hlocall.{name}": functools.partial(_fixed, name) for name in ("uniform", "normal")}
-    flat, signature = Module(dataclasses.replace(module._arguments, lowerings=draws)), module._signature
+    flat, signature = (
+        module._with(program=dataclasses.replace(module._bundle.program, lowerings=draws)),
+        module._signature,
+    )
     inputs = {
         dotted((root, *keys)): conform(x.cpu(), root, signature, i)
         for i, ((root, keys), x) in enumerate(example.tensors.items(), len(params) + len(buffers))
@@ -117,8 +120,8 @@ def _in_jax(example: Example, module: Module, params: Any, buffers: Any, cotange
     with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
         weights = {i: as_numpy(x.cpu(), "a cotangent") for i, x in cotangents.items()}
         gradients, results = jax.jit(jax.grad(run, has_aux=True))(moving, arrays, weights)
-    assert module._arguments.interface
-    changed = module._arguments.interface.returned(results, buffers)[1]
+    assert module._bundle.interface
+    changed = module._bundle.interface.returned(results, buffers)[1]
     found = {f"output {i}": y for i, y in enumerate(results)} | {f"the buffer {name}": x for name, x in changed.items()}
     return found | {f"the gradient of {names[i]}": x for i, x in gradients.items()}
 

@@ -9,8 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from hlocall._errors import BindingError
+from hlocall._module.interface import Template
 from hlocall._module.signature import dotted
-from hlocall._module.torch_interface import Template
 
 _PLAIN = (bool, int, float, complex, str, type(None))
 

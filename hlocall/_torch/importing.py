@@ -5,7 +5,6 @@
 The weights are the graph's inputs all along, so they are copied once, at the end.
 """
 
-import dataclasses
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -16,9 +15,10 @@ import torch
 from jax import Array
 
 from hlocall._errors import BindingError
-from hlocall._module.load_arguments import LoadArguments
+from hlocall._module.bundle import Bundle
+from hlocall._module.conditions import parse
+from hlocall._module.interface import Interface
 from hlocall._module.module import Module
-from hlocall._module.torch_interface import TorchInterface
 from hlocall._module.type_rules import check_types, conform
 from hlocall._torch.capture import capture
 from hlocall._torch.checking import check_against_pytorch
@@ -38,12 +38,10 @@ def import_model(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynami
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's own use of what it has deprecated.
         program, outputs = capture(model, example, dynamic_shapes)
         mark_stopped_gradients(program.graph_module)
-        conditions = size_conditions(program, list(example.tensors))
+        conditions = tuple(map(parse, size_conditions(program, list(example.tensors))))
         source, updates = lower(program, model)
-        interface = TorchInterface(tuple(paths), example.positional, example.fixed, conditions, outputs, updates)
-        module = Module(
-            dataclasses.replace(LoadArguments.of(source, "row", "main", None, None, False), interface=interface)
-        )
+        interface = Interface(tuple(paths), example.positional, example.fixed, conditions, outputs, updates)
+        module = Module(Bundle.imported(source, interface, has_own_kinks=True))
         params, buffers = _arrays(module, state)
         if check:
             check_against_pytorch(model, example, module, params, buffers)

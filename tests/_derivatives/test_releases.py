@@ -36,7 +36,7 @@ def test_saved_function_has_its_true_slope(path):
 def test_a_function_that_calls_another_is_known_whole():
     x = np.float32([0.5, 2])
     lowered = jax.jit(lambda x: -jax.jit(jax.scipy.special.gamma)(x)).trace(x).lower(lowering_platforms=("cuda",))
-    block = recover_jax_functions(load(lowered.as_text())._function.body)
+    block = recover_jax_functions(load(lowered.as_text())._bundle.function.body)
     assert [op["function"] for op in block.walk() if op.name == "hlocall.jax_function"] == ["gamma"]
 
 

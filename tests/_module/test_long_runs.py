@@ -54,7 +54,7 @@ def test_a_fork_reads_with_a_worker_of_its_own():
 def test_a_module_that_was_called_is_freed_once_others_have_taken_its_place():
     module = load(scaling("[[1.0, 2.0], [3.0, 4.5]]"))
     jax.grad(lambda x, module=module: module(x).sum())(X)
-    references = [weakref.ref(module), weakref.ref(module._function), weakref.ref(module._function.body)]
+    references = [weakref.ref(module), weakref.ref(module._bundle.function), weakref.ref(module._bundle.function.body)]
     del module
     for k in range(100):
         load(scaling(k + 0.25))

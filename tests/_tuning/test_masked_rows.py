@@ -40,7 +40,7 @@ def derivatives(f):
 @pytest.mark.parametrize("test, axis, is_protected", list(itertools.product(TESTS, [0, 1], [False, True])))
 def test_only_rows_that_are_masked_whole_are_fused_and_no_derivative_changes(test, axis, is_protected):
     module = load(text_of(masked_softmax(test, axis, is_protected), X[0]))
-    block = fuse_masked_rows(_pipeline.run_passes(module._function, [(3, 3)]))
+    block = fuse_masked_rows(_pipeline.run_passes(module._bundle.function, [(3, 3)], module._bundle.options))
     assert ([op.name for op in block.ops] == ["hlocall.safe_softmax"]) == TESTS[test][1]
     assert_close(derivatives(module), derivatives(masked_softmax(test, axis, True)), 1e-4, 1e-5)
 

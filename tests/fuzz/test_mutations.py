@@ -28,8 +28,9 @@ from hlocall import HloCallError, load
 from hlocall._errors import InternalError
 from hlocall._ir import Block, Value
 from hlocall._linking import link
-from hlocall._pipeline import trace
+from hlocall._options import Options
 from hlocall._reading import read
+from hlocall._tracing import trace
 
 FOREIGN = [
     """#loc = loc("arg1.layers.1.weight (path=(:args, 1, 1))")
@@ -242,7 +243,7 @@ def test_an_op_that_mlir_does_not_verify_is_never_an_internal_error(sample):
             alone = Block(tuple(x for x in dict.fromkeys(copy.uses) if not x.is_constant), (copy,), copy.results)
             tried += 1
             try:
-                trace(dataclasses.replace(function, body=alone), False, [x.type for x in alone.args], False)
+                trace(dataclasses.replace(function, body=alone), False, [x.type for x in alone.args], Options())
             except InternalError as error:
                 faults[str(error).partition("\n")[0]] = copy.attributes
             except HloCallError:

@@ -1,18 +1,18 @@
-"""How a module from `from_torch` is called: as its model was, with `params` and `buffers` in front.
+"""How an imported model is called: as it was in its framework, with `params` and `buffers` in front.
 
-A pickle holds this as built-in types, so none of it needs PyTorch.
+Every field is stored, so each must be data that JSON can hold, and none may need the framework.
 """
 
 import collections
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from hlocall._errors import BindingError, ShapeError
+from hlocall._errors import BindingError
 from hlocall._ir import Path
+from hlocall._module.conditions import Term, check
 from hlocall._module.signature import dotted
 from hlocall._module.trees import opened
 from hlocall._reading.names import tree_keys
@@ -20,14 +20,13 @@ from hlocall._reading.names import tree_keys
 # A template is ("result", index), ("constant", value), ("tuple" or "list", parts), ("dict", keys, parts), or
 # ("namedtuple", (name, fields), parts).
 Template = tuple[Any, ...]
-_FUNCTIONS = {"__builtins__": {f.__name__: f for f in (abs, max, min, round, int, float)}, "math": math}
 
 
-class TorchInterface(NamedTuple):
+class Interface(NamedTuple):
     paths: tuple[tuple[str, tuple[str | int, ...]], ...]  # The root and the keys of each of the module's parameters.
-    positional: tuple[str, ...]  # The names of the arguments of `forward` that may be given by position.
+    positional: tuple[str, ...]  # The names of the model's arguments that may be given by position.
     fixed: tuple[tuple[str, Any], ...]  # The leaves of the example that are not tensors, by their dotted names.
-    conditions: tuple[str, ...]  # What export assumed of the dynamic sizes, as Python expressions in `shape[name]`.
+    conditions: tuple[Term, ...]  # What tracing assumed of the dynamic sizes.
     outputs: Template
     updates: tuple[tuple[str, int], ...]  # The buffers that a call changes, and which result each becomes.
 
@@ -67,10 +66,7 @@ class TorchInterface(NamedTuple):
 
     def check_sizes(self, shapes: Sequence[Sequence[int]]) -> None:
         shape = {dotted((root, *keys)): x for (root, keys), x in zip(self.paths, shapes, strict=True)}
-        for condition in self.conditions:
-            if not eval(condition, _FUNCTIONS | {"shape": shape}):
-                given = ", ".join(f"{name} has the shape {x}" for name, x in shape.items() if repr(name) in condition)
-                raise ShapeError(f"torch.export traced the model for sizes with {condition}, but {given}.")
+        check(self.conditions, shape)
 
     def returned(self, results: Sequence[Any], buffers: Any) -> tuple[Any, dict[str, Any]]:
         return _filled(self.outputs, results), {**buffers, **{name: results[i] for name, i in self.updates}}

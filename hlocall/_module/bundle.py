@@ -1,0 +1,79 @@
+"""The one value that a front end gives: what a module is, and how it is called. `save` and `pickle` store it."""
+
+import dataclasses
+import functools
+from typing import Literal
+
+import numpy as np
+
+from hlocall._errors import BindingError, Hint
+from hlocall._ir import Function, Path
+from hlocall._module import weights
+from hlocall._module.interface import Interface
+from hlocall._module.producers import Producer, producer_of
+from hlocall._module.programs import Program
+from hlocall._options import Options
+from hlocall._precision import main_float_type
+from hlocall._reading import Source, identify
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bundle:
+    program: Program
+    # The pullback. None stands for the one that the program records, if any, and False for the gradient of the ops.
+    vjp: Program | Literal[False] | None = None
+
+    # How it is called.
+    layout: str = "row"
+    names: tuple[str, ...] | None = None
+    lifts: tuple[weights.Selection, ...] = ()  # The constants that have become its first parameters.
+    interface: Interface | None = None
+
+    # How it is compiled.
+    has_own_kinks: bool = False
+    float_type: str | None = None
+    is_checkpointed: bool = False
+
+    @classmethod
+    def imported(
+        cls, source: Source, interface: Interface, pullback: Source | None = None, has_own_kinks: bool = False
+    ) -> "Bundle":
+        """A framework's model. Without a pullback, the ops must spell out the framework's gradient rules."""
+        vjp: Program | Literal[False] = False if pullback is None else Program(identify(pullback))
+        return cls(Program(identify(source)), vjp, interface=interface, has_own_kinks=has_own_kinks)
+
+    @property
+    def producer(self) -> Producer:
+        return producer_of(self.program.function.module_name)
+
+    @functools.cached_property
+    def function(self) -> Function:
+        """The program's function, with the caller's names and the lifted weights."""
+        function = self.program.function
+        if self.names is not None:
+            if len(self.names) != (count := len(function.paths)):
+                raise BindingError(
+                    Hint("names=", "--names"),
+                    f"has {len(self.names)} entries, but @{function.name} has {count} parameters.",
+                )
+            function = dataclasses.replace(function, paths=tuple(Path("", (name,)) for name in self.names))
+        if self.interface:
+            function = dataclasses.replace(function, paths=self.interface.parameter_paths())
+        for selection in self.lifts:
+            function = weights.lift(function, weights.selected(function, selection))
+        return function
+
+    @functools.cached_property
+    def options(self) -> Options:
+        float_types = None
+        if self.float_type:
+            if (main := main_float_type(self.program.function.body)) is None:
+                raise BindingError(f"@{self.function.name} computes with no floats of 16 bits or more.")
+            float_types = None if main == self.float_type else (main, np.dtype(self.float_type))
+        return Options(
+            is_column_major=self.layout == "col",
+            has_own_kinks=self.has_own_kinks,
+            is_from_jax=self.producer.is_jax,
+            float_types=float_types,
+            is_checkpointed=self.is_checkpointed,
+        )

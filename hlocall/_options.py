@@ -1,0 +1,14 @@
+"""What decides how a module is compiled, besides its ops and the types of its arguments."""
+
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    is_column_major: bool = False
+    has_own_kinks: bool = False  # The ops spell out the producer's slopes on kinks, so no pass may change those.
+    is_from_jax: bool = False  # JAX has no reverse rule for a loop that ends on a test, so that had a custom one.
+    float_types: tuple[np.dtype, np.dtype] | None = None  # The main float type, and the type that `astype` asked for.
+    is_checkpointed: bool = False
