@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jaxlib.mlir import ir
 
 from hlocall._errors import BindingError, ShapeError
 from hlocall._export import portable
+from hlocall._export.structure import template_of
 from hlocall._ir import Path
 from hlocall._jax.utils import floating_vjp, is_floating, is_key
 from hlocall._module import trees
@@ -22,7 +23,7 @@ from hlocall._module.module import Layout
 from hlocall._module.signature import check_layout
 from hlocall._module.trees import Leaf, flatten
 from hlocall._module.type_rules import as_numpy
-from hlocall._reading.names import PATH_ATTRIBUTE
+from hlocall._reading.names import PATH_ATTRIBUTE, STRUCTURE_ATTRIBUTE
 
 
 def export(f: Callable[..., Any], *example_args: Any, layout: Layout = "row", vjp: bool = False) -> str:
@@ -51,19 +52,28 @@ def export(f: Callable[..., Any], *example_args: Any, layout: Layout = "row", vj
     leaves, tree = flatten((trees.opened(example_args), {}))
     places, roots = Leaf.all_of(tree), _argument_names(f, len(example_args))
 
-    def flat(*arrays: jax.Array) -> list[Any]:
+    def flat(*arrays: jax.Array) -> Any:
         results = f(*_restored(example_args, tree.unflatten(arrays)[0]))
-        return jax.tree.leaves(trees.opened((results,)))
+        return trees.opened((results,))[0]
 
     likes = [_like(leaf, place.where) for leaf, place in zip(leaves, places, strict=True)]
     paths = [Path(roots[place.argument or 0], place.keys) for place in places]
-    return export_flat(flat, getattr(f, "__name__", "function"), likes, paths, layout == "col", vjp)
+    return export_flat(
+        flat, getattr(f, "__name__", "function"), likes, paths, layout == "col", vjp, roots[: len(example_args)]
+    )
 
 
 def export_flat(
-    f: Callable[..., Any], name: str, likes: list[Any], paths: list[Any], is_column_major: bool, vjp: bool = False
+    f: Callable[..., Any],
+    name: str,
+    likes: list[Any],
+    paths: list[Any],
+    is_column_major: bool,
+    vjp: bool = False,
+    arguments: Sequence[str] = (),
 ) -> str:
-    """Export a function from arrays, with the shapes and types of `likes`, to a list of arrays."""
+    """Export a function from arrays, with the shapes and types of `likes`, to a pytree of arrays."""
+    structure: dict[str, Any] = {"arguments": arguments}
 
     def in_layout(x: Any) -> jax.Array:
         return jnp.transpose(x) if is_column_major else x
@@ -77,7 +87,8 @@ def export_flat(
         return jax.random.wrap_key_data(in_layout(x), impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
 
     def main(*parameters: jax.Array) -> list[jax.Array]:
-        return list(map(outward, f(*map(inward, parameters, likes))))
+        structure["results"] = template_of(results := f(*map(inward, parameters, likes)))
+        return list(map(outward, jax.tree.leaves(results)))
 
     def pullback(*parameters: jax.Array) -> Any:
         return floating_vjp(lambda xs: main(*xs), parameters[: len(likes)])[1](list(parameters[len(likes) :]))
@@ -99,6 +110,7 @@ def export_flat(
             {PATH_ATTRIBUTE: ir.StringAttr.get(json.dumps([p.root, *p.keys]))} if p else {} for p in paths
         ]
         entry.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, tables)))
+        entry.attributes[STRUCTURE_ATTRIBUTE] = ir.StringAttr.get(json.dumps(structure))
         if "res_attrs" in entry.attributes:  # They would name the results by their places in our own list.
             del entry.attributes["res_attrs"]
         module.operation.verify()

@@ -192,6 +192,7 @@ class Function:
     platform_index: Value | None = None  # The value through which `jax.export` picks a platform's code.
     hoisted: int = 0  # How many of the arguments stand for constants whose values JAX left out of the module.
     pullback: str | bool = False  # The function of the module that is its pullback, or True if its `Exported` has one.
+    structure: str = ""  # What `export` recorded of its arguments and results, as JSON.
     module_name: str = ""
     devices: int = 1  # How many replicas and partitions its module was lowered for.
 

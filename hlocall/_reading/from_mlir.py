@@ -164,10 +164,13 @@ class _Converter:
             if marks.get("jax.global_constant") == "_platform_index" and len(values) == 1:
                 platform_index = values[0]
         is_public = "sym_visibility" not in op.attributes or op.attributes["sym_visibility"].value == "public"
-        pullback = names.PULLBACK_ATTRIBUTE in op.attributes and str(
-            self.parse(op, _printed(op, names.PULLBACK_ATTRIBUTE))
+        pullback, structure = (
+            str(self.parse(op, _printed(op, key))) if key in op.attributes else ""
+            for key in (names.PULLBACK_ATTRIBUTE, names.STRUCTURE_ATTRIBUTE)
         )
-        return Function(body, is_public, tuple(paths), platform_index, hoisted, pullback, module_name, devices)
+        return Function(
+            body, is_public, tuple(paths), platform_index, hoisted, pullback or False, structure, module_name, devices
+        )
 
     def origin(self, op: Any, name: str) -> Origin:
         return Origin(name, self.name, None if self.blobs is None else getattr(op.location, "start_line", None))

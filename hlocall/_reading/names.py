@@ -13,6 +13,8 @@ from hlocall._reading.lexing import STRING, unquote
 PATH_ATTRIBUTE = "hlocall.path"
 # It names a function's pullback in this attribute of the function.
 PULLBACK_ATTRIBUTE = "hlocall.vjp"
+# It records the rest of a call in this attribute of the function, as JSON: `{"arguments": names, "results": template}`.
+STRUCTURE_ATTRIBUTE = "hlocall.structure"
 # It stands for a key that was not recorded, on the path of a parameter that is never read. Any name matches it.
 UNKNOWN_KEY = "<unknown>"
 

@@ -1,4 +1,5 @@
 import collections
+import json
 import re
 import types
 
@@ -12,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import hlocall
 from hlocall import HloCallError, export, hlo_call
+from hlocall._reading import read
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -196,3 +198,13 @@ def test_refusal_names_the_cause(case):
     attempt, says = REFUSALS[case]
     with pytest.raises(HloCallError, match=says):
         attempt()
+
+
+def test_the_structure_of_the_call_is_recorded():
+    def f(unused, x, default=1):
+        return {'b"\\': [x, None], "a": Pair(x, {3: x}), "c": ()}
+
+    structure = json.loads(read(export(f, None, X)).functions["main"].structure)
+    pair = ["namedtuple", ["Pair", ["second", "first"]], [["result", 0], ["dict", [3], [["result", 1]]]]]
+    results = ["dict", ["a", 'b"\\', "c"], [pair, ["list", [["result", 2], ["constant", None]]], ["tuple", []]]]
+    assert structure == {"arguments": ["unused", "x"], "results": results}
