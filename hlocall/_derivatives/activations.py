@@ -1,12 +1,12 @@
 """Idioms: sigmoid, ReLU, ELU and the `erf` of a GELU."""
 
-import jax
 import numpy as np
 from jax import Array, lax
 
 from hlocall._derivatives.idioms import add_idiom, idiom, with_constant
 from hlocall._ir import Op, Trait
 from hlocall._ir.patterns import Pattern, comparison, node
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._ops import special
 from hlocall._ops.custom_derivatives import with_slopes
 from hlocall._ops.elementwise import scalar
@@ -34,14 +34,20 @@ def over_one_plus_exp(op: Op, a: Array, y: Array) -> Array:
     return with_slopes(lambda a, y: a / (scalar(y, 1) + lax.exp(y)), *slopes)(a, y)
 
 
+_relu = custom_jvp(lambda x: lax.max(x, scalar(x, 0)))
+_relu.defjvps(lambda tangent, result, x: lax.select(x > 0, tangent, lax.full_like(tangent, 0)))
+_relu6 = custom_jvp(lambda x: lax.min(lax.max(x, scalar(x, 0)), scalar(x, 6)))
+_relu6.defjvps(lambda tangent, result, x: lax.select((x > 0) & (x < 6), tangent, lax.full_like(tangent, 0)))
+
+
 @idiom(minimum(maximum("x", 0), 6), traits=Trait.ELEMENTWISE | Trait.FINITE_SLOPE)
 def relu6(op: Op, x: Array) -> Array:
-    return jax.nn.relu6(x)
+    return _relu6(x)
 
 
 @idiom(maximum("x", 0), traits=Trait.ELEMENTWISE | Trait.FINITE_SLOPE)
 def relu(op: Op, x: Array) -> Array:
-    return jax.nn.relu(x)
+    return _relu(x)
 
 
 # ELU's tail is `min(a * (exp(x) - 1), 0)` for a positive `a`. Taken first, the minimum keeps `exp` from overflowing.

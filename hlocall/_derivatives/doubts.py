@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from hlocall._derivatives.kink_sides import UNALIGNED
 from hlocall._ir import Block, Op, Origin, Trait, Value
 from hlocall._ir.dataflow import Dataflow
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.utils import marked, merge_lists, unmarked
 
 
@@ -139,7 +139,7 @@ def warning_if_differentiated(function: str, doubts: dict[int, Doubt], args: Seq
             warn(function, doubt)
         return primals, tangents
 
-    identity = jax.custom_jvp(lambda *xs: xs)
+    identity = custom_jvp(lambda *xs: xs)
     identity.defjvp(jvp, symbolic_zeros=True)
     mask = [i in doubts for i in range(len(args))]
     return merge_lists(mask, unmarked(args, mask), identity(*marked(args, mask))) if doubts else list(args)

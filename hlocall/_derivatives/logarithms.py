@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,6 +11,7 @@ from jax import Array, lax
 from hlocall._derivatives.idioms import add_idiom, expand, idiom, sum_of, with_constant
 from hlocall._ir import Builder, Op, Trait
 from hlocall._ir.patterns import Bindings, Node, Pattern, comparison, node
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._ops import special
 from hlocall._ops.custom_derivatives import with_slopes
 from hlocall._ops.elementwise import scalar, select
@@ -105,7 +105,7 @@ def _kept_sum(x: Array, axes: Sequence[int]) -> Array:
     return lax.expand_dims(lax.reduce_sum(x, axes), axes)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(custom_jvp, nondiff_argnums=(0,))
 def _softmax(axes: Sequence[int], x: Array, shift: Array) -> Array:
     weights = lax.exp(lax.sub(x, lax.expand_dims(shift, axes)))
     return weights / _kept_sum(weights, axes)

@@ -18,6 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from hlocall._ir import Block, Builder, Op, Trait, each_block, rewrite
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._ops.elementwise import scalar, select
 from hlocall._ops.evaluator import Region
 from hlocall._ops.monoids import sole_op
@@ -96,11 +97,11 @@ def reduce(op: Op, body: Region, operand: Array, init_value: Array) -> Array:
         return RULES["stablehlo.reduce"].function(op, body, operand, init_value)[0]
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-        result = extreme(*primals)
+        result = function(*primals)
         ties = select(primals[0] == lax.expand_dims(result, axes), tangents[0], scalar(result, 0))
         return result, lax.reduce_sum(ties, axes)
 
-    function = jax.custom_jvp(extreme)
+    function = custom_jvp(extreme)
     function.defjvp(jvp)
     return function(operand, init_value)
 
@@ -146,7 +147,7 @@ def _strongly(function: Callable[..., Array], *operands: Array) -> Array:
         ]
         return _strongly(function, *primals), functools.reduce(lax.add, terms)
 
-    strong = jax.custom_jvp(lambda *operands: function(*operands))
+    strong = custom_jvp(lambda *operands: function(*operands))
     strong.defjvp(jvp, symbolic_zeros=True)
     return strong(*operands)
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hlocall._ir import Op
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._linalg.matrices import Found, adjoint, diagonal, identity_like, product, routine, transposed
 from hlocall._ops.custom_derivatives import differentiate_as
 
@@ -27,7 +28,7 @@ def _resized(a: Array, rows: int, columns: int) -> Array:
     return lax.pad(a, jnp.zeros((), a.dtype), widths)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(custom_jvp, nondiff_argnums=(0,))
 def _factors(width: int, a: Array) -> tuple[Array, Array, Array]:
     """The packed factors, tau, and `width` columns of Q."""
     turned, tau = jnp.linalg.qr(a, mode="raw")

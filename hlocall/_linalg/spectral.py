@@ -2,11 +2,11 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from hlocall._ir import Op
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._linalg.matrices import Found, adjoint, diagonal, failed, hermitian, product, routine
 from hlocall._ops.custom_derivatives import differentiate_as, undifferentiable, with_derivative_of
 
@@ -35,7 +35,7 @@ def gesvd(op: Op, a: Array) -> Found:
     return found
 
 
-@jax.custom_jvp
+@custom_jvp
 def _pseudoinverse(a: Array, p: Array) -> Array:
     """Gives `p`, the pseudoinverse of `a`, a derivative. Singular vectors have none where singular values repeat."""
     return p

@@ -11,6 +11,7 @@ from jax.extend.core import jaxpr_as_fun
 from hlocall._errors import UnsupportedError
 from hlocall._ir import Origin
 from hlocall._jax import compat
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.utils import marked, merge_lists, unmarked
 
 
@@ -19,7 +20,7 @@ def differentiate_as(forward: Callable[..., Any], substitute: Callable[..., Any]
 
     Neither may close over an array. Symbolic zero tangents are kept, as a real zero times infinity is NaN.
     """
-    function = jax.custom_jvp(lambda *args: forward(*args))
+    function = custom_jvp(lambda *args: forward(*args))
     function.defjvp(functools.partial(symbolic_jvp, substitute), symbolic_zeros=True)
     return function(*args)
 
@@ -43,7 +44,7 @@ def zero_tangent(x: Any) -> SymbolicZero:
 
 def with_slopes(forward: Callable[..., Any], *slopes: Callable[..., Any] | None) -> Callable[..., Any]:
     """An elementwise function with these partial derivatives, each `slope(result, *operands)`, or None for zero."""
-    function = jax.custom_jvp(lambda *operands: forward(*operands))
+    function = custom_jvp(lambda *operands: forward(*operands))
 
     def jvp(operands: Any, tangents: Any) -> Any:
         result = function(*operands)
@@ -57,7 +58,7 @@ def with_slopes(forward: Callable[..., Any], *slopes: Callable[..., Any] | None)
 
 def with_derivative_of(value: Any, other: Any) -> Any:
     """`value`, with the derivatives of `other`."""
-    function = jax.custom_jvp(lambda value, other: value)
+    function = custom_jvp(lambda value, other: value)
     function.defjvp(lambda primals, tangents: (function(*primals), tangents[1]))
     return function(jax.lax.stop_gradient(value), other)
 

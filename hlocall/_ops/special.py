@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._ops.custom_derivatives import with_slopes
 
 _ZETA_TERMS = 12
@@ -33,7 +34,7 @@ polygamma: Callable[..., Array] = with_slopes(lax.polygamma, None, lambda _, ord
 complex_acosh = with_slopes(lax.acosh, lambda _, z: lax.rsqrt(jnp.add(z, 1)) * lax.rsqrt(jnp.subtract(z, 1)))
 
 
-@jax.custom_jvp
+@custom_jvp
 def sigmoids(x: Array) -> tuple[Array, Array]:
     """`sigmoid(x)` and `sigmoid(-x)`. JAX's own slope, `y * (1 - y)`, is 0 as soon as `y` rounds to 1."""
     y = lax.logistic(x)

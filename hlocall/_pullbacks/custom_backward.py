@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from hlocall._errors import UnsupportedError
 from hlocall._ir import Block, Builder, Op, Value, backward_slice
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.linear_map import from_transpose
 from hlocall._jax.utils import marked
 from hlocall._ops import Region, expansion, rule
@@ -68,7 +69,7 @@ def custom_backward(op: Op, region: Region, value: Array, *inputs: Array) -> Arr
         # A capture may come from work under `no_grad`, so the inputs go along to meet a second derivative.
         return function(*primals), linear([*captures, *primals[2]] if captures else [], marked(tangents[2], wanted))[0]
 
-    function: Any = jax.custom_jvp(lambda captures, value, inputs: value)
+    function: Any = custom_jvp(lambda captures, value, inputs: value)
     function.defjvp(jvp, symbolic_zeros=True)
     return function(
         list(map(jnp.asarray, region.captures)), lax.stop_gradient(jnp.asarray(value)), list(map(jnp.asarray, inputs))

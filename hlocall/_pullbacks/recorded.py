@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from hlocall._derivatives import doubts
 from hlocall._ir import Block, Function, Op, Origin, Type, Value
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.linear_map import Map, from_transpose
 from hlocall._jax.utils import is_floating, marked, merge_lists, unmarked
 from hlocall._ops import evaluate
@@ -69,7 +70,7 @@ def differentiable(
         _, of_weights = symbolic_jvp(by_ops, primals, [*tangents[:lifted], *map(zero_tangent, primals[lifted:])])
         return values, list(map(_add_tangents, slopes, of_weights))
 
-    raised: Any = jax.custom_jvp(lambda *args: evaluate(tracked, args))
+    raised: Any = custom_jvp(lambda *args: evaluate(tracked, args))
     raised.defjvp(jvp, symbolic_zeros=True)
     return raised if find else by_ops
 

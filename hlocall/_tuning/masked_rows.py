@@ -18,6 +18,7 @@ from jax import Array, lax
 from hlocall._derivatives.idioms import expand, reduction
 from hlocall._ir import Block, Builder, Op, remove_dead_code, rewrite_everywhere
 from hlocall._ir.patterns import comparison, matches, node
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._ops import rule
 
 _equal, _where = comparison("EQ"), node("select")
@@ -45,7 +46,7 @@ def safe_softmax(op: Op, x: Array) -> Array:
     return _with_empty_rows(op["axes"], x)[0]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(custom_jvp, nondiff_argnums=(0,))
 def _with_empty_rows(axes: Sequence[int], x: Array) -> tuple[Array, Array]:
     largest = lax.expand_dims(lax.reduce_max(x, axes), axes)
     weights = lax.exp(x - jnp.where(largest == -np.inf, 0, largest))

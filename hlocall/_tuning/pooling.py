@@ -11,12 +11,12 @@ import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from hlocall._ir import Block, Builder, Op, rewrite_everywhere
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._ops import Region, rule
 from hlocall._ops.monoids import monoid_of
 from hlocall._ops.windows import Window
@@ -55,7 +55,7 @@ def pool(op: Op, body: Region, x: Array) -> Array:
     def by_taps(x: Array) -> Array:
         return functools.reduce(monoid.combine, taps(x, monoid.identity(x.dtype)))
 
-    largest = jax.custom_jvp(by_taps)
+    largest = custom_jvp(by_taps)
 
     @largest.defjvp
     def _(primals: Any, tangents: Any) -> Any:
