@@ -1,41 +1,41 @@
 """JAX's private names, and all that differs between its versions. `jaxlib_compat` is the same for jaxlib."""
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import config as _config
-from jax._src import core as _core
-from jax._src import effects as _effects
-from jax._src.interpreters import ad as _ad
-from jax._src.interpreters import batching as _batching
-from jax._src.interpreters import mlir as _mlir
-from jax._src.interpreters import partial_eval as _pe
+from jax.extend.core import Effect, find_top_trace
+from jax.interpreters import mlir, partial_eval
 from jax.scipy import special
-from jaxlib import xla_client
 from jaxlib.mlir import ir
 
-jvp_jaxpr: Any = _ad.jvp_jaxpr
-partial_eval_jaxpr: Any = _pe.partial_eval_jaxpr_nounits
-trace_context: Any = _config.trace_context  # All of the settings on which JAX keys its own caches of traces.
-eval_context: Any = _core.eval_context
+from hlocall._jax.jaxlib_compat import private, private_function
+
+jvp_jaxpr = private_function("jax._src.interpreters.ad:jvp_jaxpr")
+partial_eval_jaxpr = private_function("jax._src.interpreters.partial_eval:partial_eval_jaxpr_nounits")
+# All of the settings on which JAX keys its own caches of traces. Without it each key is new, so nothing is cached.
+trace_context = private_function("jax._src.config:trace_context", otherwise=object)
+eval_context: Any = jax.core.eval_context
 
 
 def is_eager() -> bool:
-    return _core.trace_ctx.trace is _core.eval_trace
+    return type(find_top_trace(())).__name__ == "EvalTrace"
 
 
 def is_in_taylor_mode() -> bool:
-    return type(_core.trace_ctx.trace).__name__ == "JetTrace"
+    return type(find_top_trace(())).__name__ == "JetTrace"
 
 
 def is_registered_target(target: str) -> bool:
     """A kernel is in jaxlib's own table, or waits for its platform to start, or has been handed to a plugin."""
-    waiting = (entry[0] for entries in list(xla_client._custom_callback.values()) for entry in entries)
-    if target in waiting or any(target in xla_client.custom_call_targets(name) for name in ("cpu", "CUDA", "ROCM")):
+    names = "_custom_callback", "custom_call_targets", "_custom_callback_handler"
+    queues, targets, handlers = (private(f"jaxlib.xla_client:{name}") for name in names)
+    waiting = (entry[0] for entries in list(queues.values()) for entry in entries)
+    if target in waiting or any(target in targets(name) for name in ("cpu", "CUDA", "ROCM")):
         return True
-    has_plugin = bool(xla_client._custom_callback_handler.keys() - {"cpu", "Host"})
+    has_plugin = bool(handlers.keys() - {"cpu", "Host"})
     return has_plugin and any(_is_known_to_compiler(target, version) for version in (4, 2))
 
 
@@ -61,40 +61,41 @@ def lowered_arguments(lowered: jax.stages.Lowered) -> tuple[Sequence[Any], Seque
 
 def batch_jaxpr(jaxpr: Any, name: Any, size: Any, axes: Sequence[int | None]) -> tuple[Any, Sequence[int | None]]:
     """As `jax.vmap`, but each output keeps its batch axis where that falls, or has none."""
-    axis = _batching.AxisData(_core.no_axis_name if name is None else name, size, None, None)
-    return _batching.batch_jaxpr2(jaxpr, axis, tuple(axes))
+    name = private("jax._src.core:no_axis_name") if name is None else name
+    axis = private("jax._src.interpreters.batching:AxisData")(name, size, None, None)
+    return private("jax._src.interpreters.batching:batch_jaxpr2")(jaxpr, axis, tuple(axes))
 
 
 def uses_axis(jaxpr: Any, name: Any) -> bool:
-    return _core.NamedAxisEffect(name) in jaxpr.effects
+    return bool(jaxpr.effects) and private("jax._src.core:NamedAxisEffect")(name) in jaxpr.effects
 
 
 def with_named_axis(name: str, size: int) -> Any:
     """A context in which collectives may name this axis, whether or not a `jax.vmap` has bound it."""
-    return _core.extend_axis_env_nd([(name, size)])
+    return private("jax._src.core:extend_axis_env_nd")([(name, size)])
 
 
 def outside_shard_map() -> Any:
     """A context in which a type does not record along which axes a value varies, as it does inside `jax.shard_map`."""
-    return _config._check_vma(False)
+    return private("jax._src.config:_check_vma", otherwise=contextlib.nullcontext)(False)
 
 
 def lower_for_export(traced: Any, platform: str) -> ir.Module:
     """Lower as `jax.export` does, with constants kept inside and no op that is only weeks old, but keep CHLO's ops."""
-    parameters = _mlir.LoweringParameters(for_export=True, hoist_constants_as_args=False)
+    parameters = mlir.LoweringParameters(for_export=True, hoist_constants_as_args=False)
     return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters).compiler_ir()
 
 
 def unrepeatable_effect(name: str) -> Any:
     """An effect that `jax.jit` may hold, but neither control flow nor `jax.checkpoint`."""
-    effect = type(name, (_effects.Effect,), {"__repr__": lambda self: name})
-    _effects.lowerable_effects.add_type(effect)
+    effect = type(name, (Effect,), {"__repr__": lambda self: name})
+    mlir.lowerable_effects.add_type(effect)
     return effect()
 
 
 def register_dce_rule(primitive: Any, rule: Callable[[Sequence[bool], Any], Any]) -> None:
     """Newer JAX passes more arguments between the used outputs and the equation."""
-    _pe.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
 # Ops that a recent JAX emits on request, and that the parser in jaxlib 0.10 does not know.

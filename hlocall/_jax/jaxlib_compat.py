@@ -1,20 +1,46 @@
-"""jaxlib's private names, and all that differs between its versions. The reader's process uses it without JAX."""
+"""jaxlib's private names, and all that differs between its versions. The reader's process uses it without JAX.
 
+A private name is looked up when it is first used, so that one which has moved breaks only the feature that needs it.
+"""
+
+import contextlib
 import functools
 import io
+import pkgutil
+from collections.abc import Callable
 from typing import Any
 
-from jaxlib import _jax, xla_client
+import jaxlib
 from jaxlib.mlir import ir
-from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo
 
-deserialize_portable_artifact: Any = _jax.mlir.deserialize_portable_artifact
-hlo_to_stablehlo: Any = _jax.mlir.hlo_to_stablehlo
+from hlocall._errors import UnsupportedError
+
+
+@functools.cache
+def private(name: str, otherwise: Any = None) -> Any:
+    """The object "module:attribute" of JAX or jaxlib."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        if otherwise is not None:
+            return otherwise
+        raise UnsupportedError(
+            f"This needs {name}, which JAX {jaxlib.__version__} does not have. Upgrade hlocall, or use an older JAX."
+        ) from error
+
+
+def private_function(name: str, otherwise: Any = None) -> Callable[..., Any]:
+    return lambda *args, **kwargs: private(name, otherwise)(*args, **kwargs)
+
+
+_LIBRARIES = "jaxlib.mlir._mlir_libs"
+deserialize_portable_artifact = private_function("jaxlib._jax:mlir.deserialize_portable_artifact")
+hlo_to_stablehlo = private_function("jaxlib._jax:mlir.hlo_to_stablehlo")
 
 
 @functools.cache
 def _empty_artifact() -> bytes:
-    return _stablehlo.serialize_portable_artifact_str("module {}", "1.0.0")
+    return private(f"{_LIBRARIES}._stablehlo:serialize_portable_artifact_str")("module {}", "1.0.0")
 
 
 def new_context() -> ir.Context:
@@ -22,14 +48,16 @@ def new_context() -> ir.Context:
     context, registry = ir.Context(), ir.DialectRegistry()
     context.enable_multithreading(False)
     context.allow_unregistered_dialects = True
-    _jax_mlir_ext.register_dialects(registry)
+    private(f"{_LIBRARIES}._jax_mlir_ext:register_dialects")(registry)
     context.append_dialect_registry(registry)
-    _mlirHlo.register_mhlo_dialect(context)
-    for dialect in _stablehlo, _chlo, _sdy:
-        dialect.register_dialect(context)
+    private(f"{_LIBRARIES}._stablehlo:register_dialect")(context)
+    # A module that uses none of these dialects is read without them.
+    for name in "_mlirHlo:register_mhlo_dialect", "_chlo:register_dialect", "_sdy:register_dialect":
+        with contextlib.suppress(UnsupportedError):
+            private(f"{_LIBRARIES}.{name}")(context)
     context.load_all_available_dialects()
-    # jaxlib has no binding for the `quant` dialect, but loads it to read an artifact.
-    deserialize_portable_artifact(_empty_artifact(), context=context)
+    with contextlib.suppress(UnsupportedError):  # jaxlib has no binding for `quant`, but loads it to read an artifact.
+        deserialize_portable_artifact(_empty_artifact(), context=context)
     return context
 
 
@@ -39,5 +67,5 @@ def to_bytecode(module: Any) -> bytes:
 
 
 def hlo_text_to_proto(text: str) -> bytes:
-    home: Any = getattr(xla_client, "hlo", _jax)
+    home = private("jaxlib.xla_client:hlo", otherwise=False) or private("jaxlib._jax")
     return home.hlo_module_from_text(text).as_serialized_hlo_module_proto()

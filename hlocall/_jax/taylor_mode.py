@@ -4,6 +4,7 @@ So under `jet` a module that holds such a thing stays closed, and its series com
 with each order.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,14 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import jet
 from jax.extend.core import jaxprs_in_params
 
+from hlocall._errors import UnsupportedError
 from hlocall._jax import primitive
+from hlocall._jax.jaxlib_compat import private
 from hlocall._jax.sealed_jaxpr import SealedJaxpr
 from hlocall._jax.utils import is_floating, marked, merge_lists, unmarked
 
-_RULES: dict[Any, Any] = jet.jet_rules
+_RULES = "jax.experimental.jet:jet_rules"
 
 
 def call(sealed: SealedJaxpr, args: Sequence[Array]) -> list[Array]:
@@ -27,7 +29,8 @@ def call(sealed: SealedJaxpr, args: Sequence[Array]) -> list[Array]:
 
 
 def _has_rules(jaxpr: Any) -> bool:
-    return all(eqn.primitive in _RULES and all(map(_has_rules, jaxprs_in_params(eqn.params))) for eqn in jaxpr.eqns)
+    rules = private(_RULES)
+    return all(eqn.primitive in rules and all(map(_has_rules, jaxprs_in_params(eqn.params))) for eqn in jaxpr.eqns)
 
 
 def _series(primals: Sequence[Array], series: Sequence[Sequence[Array]], **params: Any) -> Any:
@@ -58,4 +61,5 @@ def _series(primals: Sequence[Array], series: Sequence[Sequence[Array]], **param
     ]
 
 
-_RULES[primitive.hlo_call_p] = _series
+with contextlib.suppress(UnsupportedError):
+    private(_RULES)[primitive.hlo_call_p] = _series
