@@ -1,12 +1,14 @@
 """Decides which leaf goes to which parameter."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hlocall._errors import BindingError
+from hlocall._errors import BindingError, Hint
+from hlocall._module.key_order import check_key_order
 from hlocall._module.signature import Signature
-from hlocall._module.trees import Leaf
+from hlocall._module.trees import Leaf, array_number
 from hlocall._reading.names import UNKNOWN_KEY
 
 _LISTED = 12
@@ -17,7 +19,7 @@ def match(signature: Signature, leaves: Sequence[Leaf]) -> list[int]:
     parameters = signature.parameters
     sources = _by_name(signature, leaves)
     placed = set(sources.values())
-    spare = [i for i in range(len(leaves)) if i not in placed]
+    leaves, spare = _with_numbered_arrays_in_order(signature, leaves, placed)
     vacant = [i for i in range(len(parameters)) if i not in sources]
     # An unmatched name is an error if other leaves of its argument matched, or if by position it meets another name.
     matched_arguments = {None, *(leaves[i].argument for i in placed)}  # A keyword never binds by position.
@@ -40,8 +42,11 @@ def match(signature: Signature, leaves: Sequence[Leaf]) -> list[int]:
             f"The arguments' names do not match the parameters of @{signature.function}, which takes "
             f"{len(parameters)} arrays and was given {len(leaves)}.\n"
             f"  Missing: {_listed(missing)}\n"
-            f"  Unexpected: {_listed(unexpected or [leaves[i].where for i in spare[len(vacant) :]])}\n"
-            "Correct the keys, or give the parameters your names with names=, or pass a list to bind by position."
+            f"  Unexpected: {_listed(unexpected or [leaves[i].where for i in spare[len(vacant) :]])}",
+            Hint(
+                "\nCorrect the keys, give the parameters your names with names=, or pass a list to bind by position.",
+                "\nCorrect the keys, or give the parameters your names with --names.",
+            ),
         )
     if len(spare) != len(vacant):
         raise BindingError(
@@ -51,6 +56,29 @@ def match(signature: Signature, leaves: Sequence[Leaf]) -> list[int]:
         )
     sources |= _by_position(signature, leaves, dict(zip(vacant, spare, strict=True)))
     return [sources[i] for i in range(len(parameters))]
+
+
+def _with_numbered_arrays_in_order(
+    signature: Signature, leaves: Sequence[Leaf], placed: set[int]
+) -> tuple[list[Leaf], list[int]]:
+    """The leaves, and the indices of those that no name placed. An argument of `arr_1, arr_2, ...` counts as a list."""
+    leaves, spare = list(leaves), []
+    for argument, group in itertools.groupby(range(len(leaves)), lambda i: leaves[i].argument):
+        indices = list(group)
+        numbers = {i: array_number(leaves[i].name) for i in indices}
+        if argument is not None and placed.isdisjoint(indices) and None not in numbers.values():
+            ordered = sorted(indices, key=lambda i: numbers[i] or 0)
+            if not leaves[indices[0]].sorted_depths:
+                ordered = indices
+            elif signature.producer.is_jax and ordered != indices and not any(p.path for p in signature.parameters):
+                # JAX may have traced this very dict, so either order may be meant.
+                check_key_order(signature, {i: leaves[i] for i in indices if i < len(signature.parameters)})
+                ordered = indices
+            indices = ordered
+            for i in indices:
+                leaves[i] = Leaf(argument, (), leaves[i].where)
+        spare += [i for i in indices if i not in placed]
+    return leaves, spare
 
 
 def _by_position(signature: Signature, leaves: Sequence[Leaf], landing: dict[int, int]) -> dict[int, int]:
@@ -64,11 +92,20 @@ def _by_position(signature: Signature, leaves: Sequence[Leaf], landing: dict[int
         if parameter.path and not parameter.is_keyed and leaf.name is None:
             numbers[parameter.path.root, leaf.argument][i] = parameter.path.keys
     paired = dict(landing)
+    # Only JAX sorts keys. If it recorded a path, the leaf would have matched by name, had JAX traced the same dict.
+    guessed = {
+        i: leaves[source]
+        for i, source in landing.items()
+        if ((path := signature.parameters[i].path) and UNKNOWN_KEY not in path.keys) or not signature.producer.is_jax
+    }
     for group in numbers.values():
         sources = [landing[i] for i in group]
         if all(group.values()) and any(leaves[source].is_numbered for source in sources):
             ordered = sorted(sources, key=lambda source: leaves[source].keys)
             paired |= zip(sorted(group, key=group.__getitem__), ordered, strict=True)
+            for i in group:
+                guessed.pop(i, None)
+    check_key_order(signature, guessed)
     return paired
 
 

@@ -15,7 +15,7 @@ class Producer(NamedTuple):
 _PRODUCERS = (
     Producer(
         "JAX",
-        r"(p?jit|pmap)[_(.]",
+        r"(p?jit|pmap|xla_computation)[_(.]",
         is_jax=True,
         keeping_unused="JAX drops an unused parameter from a module's text unless it is lowered with keep_unused=True.",
     ),

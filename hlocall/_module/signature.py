@@ -9,6 +9,7 @@ import numpy as np
 
 from hlocall._errors import BindingError
 from hlocall._ir import DYNAMIC, Block, Function, Path, Type, Value, backward_slice, is_wide
+from hlocall._module.producers import Producer, producer_of
 from hlocall._options import Options
 from hlocall._precision import boundary_types
 
@@ -77,6 +78,7 @@ class Signature:
     parameters: tuple[Parameter, ...]
     results: tuple[Type, ...]
     is_column_major: bool
+    producer: Producer
 
     @classmethod
     def of(cls, function: Function, options: Options, has_pullback: bool = True) -> "Signature":
@@ -88,7 +90,8 @@ class Signature:
         args = function.body.args
         ignored = set() if has_pullback else _unread(function.body, {x for x in args if is_wide(x.type.dtype)})
         parameters = tuple(map(Parameter, map(seen, args), function.paths, (x in ignored for x in args)))
-        return cls(function.name, parameters, tuple(map(seen, function.body.results)), options.is_column_major)
+        results = tuple(map(seen, function.body.results))
+        return cls(function.name, parameters, results, options.is_column_major, producer_of(function.module_name))
 
     @functools.cached_property
     def inputs(self) -> tuple[Entry, ...]:

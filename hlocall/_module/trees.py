@@ -1,7 +1,8 @@
 """Opens arguments down to their leaves."""
 
 import collections
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,9 @@ class Leaf(NamedTuple):
     keys: tuple[str | int, ...]
     where: str  # As Python would spell it.
     is_numbered: bool = False  # Whether one of its keys is a dict's, and so no position.
+    sorted_depths: tuple[
+        int, ...
+    ] = ()  # Which of its keys belong to containers that have no order but that of sorting.
 
     @property
     def name(self) -> str | None:
@@ -34,15 +38,35 @@ class Leaf(NamedTuple):
         keystr = jax.tree_util.keystr
         return [
             *(
-                cls(p[0].idx, tree_keys(p[1:]), "args" + keystr(p), _in_dict(p))
-                for p, _ in jax.tree.leaves_with_path(args)
+                cls(i, tree_keys(path), f"args[{i}]{keystr(path)}", any(map(_is_dict_key, path)), depths)
+                for i, arg in enumerate(args)
+                for path, depths in _paths(arg)
             ),
             *(cls(None, tree_keys(p), p[0].key + keystr(p[1:])) for p, _ in jax.tree.leaves_with_path(named)),
         ]
 
 
-def _in_dict(path: Any) -> bool:
-    return any(isinstance(key, jax.tree_util.DictKey) for key in path)
+def _is_dict_key(key: Any) -> bool:
+    return isinstance(key, jax.tree_util.DictKey)
+
+
+def _paths(node: Any, path: Any = (), depths: tuple[int, ...] = ()) -> Iterator[tuple[Any, tuple[int, ...]]]:
+    """The path of each leaf, with its `sorted_depths`."""
+    if jax.tree_util.all_leaves([node]):
+        yield path, depths
+        return
+    children = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
+    keys = [(isinstance(key, str), key) for steps, _ in children for key in tree_keys(steps)]
+    is_dict = not isinstance(node, collections.OrderedDict) and all(_is_dict_key(key) for (key,), _ in children)
+    is_sorted = is_dict and (isinstance(node, dict) or keys == sorted(keys))
+    for steps, child in children:
+        yield from _paths(child, path + steps, (*depths, len(path)) if is_sorted else depths)
+
+
+def array_number(key: object) -> int | None:
+    """The position that NumPy's and Reactant's files write as the key `arr_3`."""
+    match = re.fullmatch(r"arr_([0-9]{1,18})", key) if isinstance(key, str) else None
+    return match and int(match[1])
 
 
 def is_array(leaf: Any) -> bool:
@@ -57,6 +81,8 @@ def opened(args: tuple[Any, ...]) -> tuple[Any, ...]:
 def _open(leaf: Any) -> Any:
     if isinstance(leaf, collections.OrderedDict):  # A subclass, as JAX opens the class itself.
         return opened((collections.OrderedDict(leaf),))[0]
+    if isinstance(leaf, np.lib.npyio.NpzFile) and None not in map(array_number, leaf):
+        return collections.OrderedDict((key, leaf[key]) for key in sorted(leaf, key=lambda key: array_number(key) or 0))
     if isinstance(leaf, Mapping):
         return opened((dict(leaf),))[0]
     if optree.tree_is_leaf(leaf, namespace=_NAMESPACE):

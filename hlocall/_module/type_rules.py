@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hlocall._errors import BindingError, ShapeError
+from hlocall._errors import BindingError, Hint, ShapeError
 from hlocall._ir import DTYPE_NAMES, Type, is_wide, kind
 from hlocall._jax.utils import is_key
 from hlocall._module.signature import Signature
@@ -104,19 +104,23 @@ def check_types(signature: Signature, avals: Sequence[Any], wheres: Sequence[str
             )
         if not type.admits(aval.shape) or not _takes(type, aval):
             fault = f"{wheres[i]} is {Type.of(aval)}, but {signature.describe(i)} is {type}."
-            convert = f"Convert it with .astype({type.dtype.name!r})."
-            raise ShapeError(f"{fault}\n{convert if type.admits(aval.shape) else _advice(signature, avals)}".strip())
+            convert = Hint(f"\nConvert it with .astype({type.dtype.name!r}).", f"\nSave it as {type.dtype.name}.")
+            raise ShapeError(fault, *([convert] if type.admits(aval.shape) else _advice(signature, avals)))
 
 
-def _advice(signature: Signature, avals: Sequence[Any]) -> str:
+def _advice(signature: Signature, avals: Sequence[Any]) -> list[str | Hint]:
     types = [parameter.type for parameter in signature.parameters]
     other = "row" if signature.is_column_major else "col"
-    reorder = "JAX sorts dict keys, while producers keep the order of declaration: pass names=, or use an OrderedDict."
+    reverse = Hint(f'pass layout="{other}".', f"pass --layout {other}.")
+    reorder = Hint(
+        "JAX sorts dict keys, while producers keep the order of declaration: pass names=, or use an OrderedDict.",
+        "List the parameters' names with --names.",
+    )
     if all(type.admits(aval.shape[::-1]) for type, aval in zip(types, avals, strict=True)):
-        return f'Every shape matches with its axes reversed: pass layout="{other}".'
+        return ["\nEvery shape matches with its axes reversed:", reverse]
     wanted = collections.Counter(type.shape for type in types)
     if wanted == collections.Counter(aval.shape for aval in avals):
-        return f"Every shape matches in another order. {reorder}"
+        return ["\nEvery shape matches in another order.", reorder]
     if wanted == collections.Counter(aval.shape[::-1] for aval in avals):
-        return f'Every shape matches in another order and with its axes reversed: pass layout="{other}". {reorder}'
-    return ""
+        return ["\nEvery shape matches in another order and with its axes reversed:", reverse, reorder]
+    return []

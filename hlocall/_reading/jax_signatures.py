@@ -108,4 +108,6 @@ def _path(recorded: Path | None, from_tree: Path, is_used: bool) -> Path | None:
     """Take the argument's name from the module, and its keys from the pytree, unless that holds a stand-in class."""
     if UNKNOWN_KEY in from_tree.keys and (recorded or is_used):
         return recorded
+    if recorded and not from_tree.keys:  # It may be one of `*args`, which only the module numbers.
+        return recorded
     return Path((recorded or from_tree).root, from_tree.keys)

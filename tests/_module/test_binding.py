@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import types
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -47,16 +46,6 @@ class TestLayout:
     def test_inputs_are_described_as_the_caller_sees_them(self):
         (entry,) = load(identity("?x3x2xbf16"), layout="col").inputs
         assert (entry.name, entry.shape, entry.dtype) == (None, (2, 3, None), ml_dtypes.bfloat16)
-
-    @pytest.mark.parametrize(
-        ("type", "layout", "warns"), [("2x2", None, True), ("2x2", "row", False), ("2", None, False)]
-    )
-    def test_reactant_module_warns_on_every_load_where_layout_matters(self, type, layout, warns):
-        for _ in range(2):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                load(f"module @reactant_f {{ {identity(type + 'xf32')} }}", layout=layout)
-            assert [warning.filename for warning in caught] == [__file__] * warns
 
 
 @jax.tree_util.register_dataclass
@@ -134,8 +123,9 @@ class TestNames:
         text = named(lambda x, params: 100 * x + 10 * params["x"] + params["y"], A, {"x": B, "y": C})
         assert hlo_call(text, A, {"x": B, "y": C}) == 123
 
-    def test_dict_fills_plain_arguments_by_position(self):
-        assert hlo_call(named(lambda a, b, c: 100 * a + 10 * b + c, A, B, C), {"p": A, "q": B}, C) == 123
+    def test_an_ordered_dict_fills_plain_arguments_by_position(self):
+        text = named(lambda a, b, c: 100 * a + 10 * b + c, A, B, C)
+        assert hlo_call(text, collections.OrderedDict(q=A, p=B), C) == 123
 
     @pytest.mark.parametrize(
         ("params", "missing", "unexpected"),
