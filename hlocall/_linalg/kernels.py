@@ -93,6 +93,7 @@ def _letters(**meanings: Any) -> dict[Any, Any]:
     return meanings | {ord(letter): meaning for letter, meaning in meanings.items()}
 
 
+_LAYOUTS = "operand_layouts:integer_list_list result_layouts:integer_list_list"
 _BOOLEAN = {0: False, 1: True}
 _TRANSPOSES = "NO_TRANSPOSE", "TRANSPOSE", "ADJOINT"
 # A flag as a kernel spells it: the attribute that it stands for, and what each of its values means.
@@ -139,9 +140,9 @@ def _kernel(routine: str, inputs: list[str], outputs: list[str], builder: Builde
     shape = arrays[0].shape
     # cuSOLVER's gesvd takes only tall matrices, so JAX gives it a wide one by rows, and its factors change places.
     is_by_rows = settings.get("transposed", op.name.endswith("solver_gesvd") and shape[-2:] < shape[:-3:-1])
-    _check_layouts(op, arrays, is_by_rows or routine in ("cholesky_update", "syrk"))
     names = [{"u": "vt", "vt": "u"}.get(name, name) if is_by_rows else name for name in outputs]
     names = (names + ["_"] * len(op.results))[: len(op.results)]
+    _check_layouts(op, names, is_by_rows or routine in ("cholesky_update", "syrk", "pivots_to_permutation"))
     wanted = [(name, result) for name, result in zip(names, op.results, strict=True) if name != "0"]
     settings["gives"] = tuple(name for name, _ in wanted)
     plain = op.replace(operands=arrays, results=tuple(result for _, result in wanted), attributes=settings)
@@ -149,14 +150,30 @@ def _kernel(routine: str, inputs: list[str], outputs: list[str], builder: Builde
     return [Value.full(r.type, 0) if name == "0" else next(found) for name, r in zip(names, op.results, strict=True)]
 
 
-def _check_layouts(op: Op, arrays: Sequence[Value], is_by_rows: bool) -> None:
-    """Most kernels assume column-major memory. With another layout than its own, one would see another matrix."""
-    rank = max(len(x.shape) for x in arrays)
-    if rank < 2 or not re.match("@(lapack_|blas_|(cu|hip|oneapi)(solver|blas|hybrid|sparse|_cholesky))", op.name):
+def _check_layouts(op: Op, result_names: Sequence[str], is_by_rows: bool) -> None:
+    """A library's kernel takes memory as it lies, so in another layout than its own it would see another array.
+
+    Most take each matrix by columns. Batches and vectors are by rows, which is also XLA's default for a layout that the
+    call leaves out. XLA's built-in kernels, whose names are capitalised, and Enzyme's ops take whole arrays.
+    """
+    if not re.match("@[a-z]", op.name):
         return
-    expected = [rank - 1, rank - 2] if is_by_rows else [rank - 2, rank - 1]
-    if any(len(layout) == rank and list(layout[:2]) != expected for layout in op.get("operand_layouts", ())):
-        raise _refuse(op, f"its matrices are not laid out by {'rows' if is_by_rows else 'columns'}")
+    rank = max(len(x.shape) for x in op.operands)
+    for side, values, names in ("operand", op.operands, "*" * len(op.operands)), ("result", op.results, result_names):
+        layouts = op.get(f"{side}_layouts", ())
+        for i, (x, name) in enumerate(zip(values, names, strict=True)):
+            by_rows = list(reversed(range(len(x.shape))))
+            is_by_columns = len(x.shape) == rank > 1 and not is_by_rows
+            own, given = (
+                [axis for axis in layout if axis not in by_rows or x.shape[axis] > 1]
+                for layout in (
+                    [rank - 2, rank - 1, *by_rows[2:]] if is_by_columns else by_rows,
+                    layouts[i] if i < len(layouts) else by_rows,
+                )
+            )
+            if given != own and name not in ("_", "0"):
+                order = "columns" if is_by_columns else "rows"
+                raise _refuse(op, f"its {side} {i} has the layout {given}, where the kernel works by {order}, {own}")
 
 
 def _add(name: str, builder: Builder, op: Op, **more: Any) -> Sequence[Value]:
@@ -201,5 +218,5 @@ def _expanded(pattern: str) -> list[str]:
 
 for _row in filter(None, _SPELLINGS.splitlines()):
     (_pattern,), (_routine,), _inputs, _outputs, _attributes = map(str.split, _row.split("|"))
-    _known = " ".join([*_attributes, "operand_layouts:integer_list_list"]).replace("_config", "_config:word")
+    _known = " ".join([*_attributes, _LAYOUTS]).replace("_config", "_config:word")
     expansion(*_expanded(_pattern), attributes=_known)(functools.partial(_kernel, _routine, _inputs, _outputs))

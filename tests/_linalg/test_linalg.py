@@ -171,6 +171,11 @@ def test_dynamic_sizes_are_specialised():
     assert_close(list(hlo_call(exported, Z.real)), jax.tree.leaves(f(Z.real)), atol=1e-4)
 
 
+def by_columns(side, types):
+    layouts = (["", "0", "[0, 1]"][rank := len(re.findall(r"\dx", x))] + f"> : tensor<{rank}xindex>" for x in types)
+    return f"{side}_layouts = [{', '.join('dense<' + layout for layout in layouts)}]"
+
+
 def kernel(target, operands, results, attributes="", returned=None):
     """A module of one custom call. An operand is a parameter's type, or an integer for a constant."""
     types = [f"tensor<{'i32' if isinstance(x, int) else x}>" for x in operands]
@@ -181,6 +186,8 @@ def kernel(target, operands, results, attributes="", returned=None):
     constants = "\n".join(
         f"%a{i} = stablehlo.constant dense<{x}> : tensor<i32>" for i, x in enumerate(operands) if isinstance(x, int)
     )
+    if target.islower():
+        attributes = ", ".join(filter(None, [attributes, by_columns("operand", types), by_columns("result", results)]))
     return f"""func.func @main({parameters}) -> ({outputs}) {{
   {constants}
   %r:{len(results)} = stablehlo.custom_call @{target}({", ".join(f"%a{i}" for i in range(len(types)))}) {{{attributes}}} : ({", ".join(types)}) -> ({", ".join(results)})
@@ -352,6 +359,13 @@ def test_kernel_without_a_derivative_runs_and_refuses_a_tangent(f, target):
             text_of(jnl.cholesky, A).replace("operand_layouts = [dense<[0, 1]>", "operand_layouts = [dense<[1, 0]>"),
             [A],
             "by columns",
+        ),
+        (re.sub(r"(result_layouts = \[dense<)\[0, 1", r"\1[1, 0", text_of(lax.linalg.lu, A)), [A], "result 0 has the"),
+        (re.sub(r"\w+_layouts = \[.*?>\]", "", kernel("lapack_sgetrf_ffi", [M], M)).replace("{, }", ""), [A], "layout"),
+        (
+            text_of(jnl.eigvalsh, np.stack([A, A])).replace("dense<[1, 0]>", "dense<[0, 1]>"),
+            [np.stack([A, A])],
+            "by rows",
         ),
     ],
     ids=lambda x: x if isinstance(x, str) and len(x) < 20 else "",
