@@ -28,6 +28,7 @@ _PICKING = _stablehlo(
     """all_gather all_to_all collective_broadcast collective_permute dynamic_gather dynamic_pad dynamic_slice
     dynamic_update_slice gather real_dynamic_slice set_dimension_size torch_index_select"""
 )
+_GIVING_ZEROS = _stablehlo("collective_broadcast collective_permute collective_reduce")
 _ORDERING = _stablehlo("clamp compare maximum minimum select")
 _PRODUCTS = _stablehlo("convolution dot dot_general dynamic_conv")
 _REINTERPRETING = {"stablehlo.bitcast_convert", "quant.scast"}
@@ -102,8 +103,8 @@ def _inner_types(op: Op) -> tuple[Sequence[Type], Sequence[Type]]:
         return [*args[:count], operands[count], *args[count:]], outputs
     if op.name == "stablehlo.select_and_scatter":
         return [op.regions[0].args[0].type, *args], outputs
-    if op.name in _stablehlo("all_reduce reduce_scatter"):
-        return args[:1] * count, outputs * count
+    if op.name in _stablehlo("all_reduce collective_reduce reduce_scatter"):
+        return [*args[:1] * count, *operands[count:]], outputs * count
     return operands, outputs if op.name in _stablehlo("case if") else results
 
 
@@ -168,6 +169,8 @@ class _Lowering:
         attributes = op.attributes
         if op.name in _PRODUCTS and all(x.type.quantization for x in op.operands[:2]) and "algorithm" not in attributes:
             attributes = {**attributes, "precision_config": ("HIGHEST", "HIGHEST")}  # As integers multiply exactly.
+        if op.name in _GIVING_ZEROS and (q := given[0].quantization):  # All of its codes have one meaning.
+            attributes = {**attributes, "zero_point": q.zero_points[0]}
         ops.append(Op(op.name, tuple(operands), tuple(inner), attributes, regions, origin))
         for x, value, type in zip(op.results, inner, given, strict=True):
             final = self.changed(ops, value, type, x.type, origin)

@@ -101,9 +101,14 @@ def _joined(rows: Array, axis: int) -> Array:
     return jnp.moveaxis(rows, 0, axis).reshape(*shape[:axis], len(rows) * shape[axis], *shape[axis + 1 :])
 
 
+def _zeros(op: Op, x: Array) -> Array:
+    """What a device gets that receives nothing. For quantized codes, `zero_point` is the code that stands for 0."""
+    return jnp.full_like(x, op.get("zero_point", 0))
+
+
 def _or_zeros(op: Op, x: Array, receivers: Sequence[int]) -> Array:
     is_receiver = np.isin(np.arange(op["devices"]), receivers)
-    return x if is_receiver.all() else select(jnp.asarray(_own(op, is_receiver) != 0), x, jnp.zeros_like(x))
+    return x if is_receiver.all() else select(jnp.asarray(_own(op, is_receiver) != 0), x, _zeros(op, x))
 
 
 def _with_roots(op: Op, operands: Sequence[Array]) -> list[tuple[Array, Any]]:
@@ -154,7 +159,7 @@ def all_to_all(op: Op, *operands: Array) -> Sequence[Array]:
     return [_joined(received(_cut(x, op["split_dimension"], count)), op["concat_dimension"]) for x in operands]
 
 
-@rule("stablehlo.collective_permute", attributes=f"{_COMMON} source_target_pairs")
+@rule("stablehlo.collective_permute", attributes=f"{_COMMON} source_target_pairs zero_point")
 def collective_permute(op: Op, operand: Array) -> Array:
     """Its groups are pairs of a source and a target."""
     sources = {target: source for source, target in op["groups"]}
@@ -162,20 +167,20 @@ def collective_permute(op: Op, operand: Array) -> Array:
     return _or_zeros(op, received, list(sources))
 
 
-@rule("stablehlo.collective_broadcast", attributes=f"{_GROUPED} has_dynamic_root")
+@rule("stablehlo.collective_broadcast", attributes=f"{_GROUPED} has_dynamic_root zero_point")
 def collective_broadcast(op: Op, *operands: Array) -> Sequence[Array]:
     members = [device for group in op["groups"] for device in group]
     sent = [_row(_in_groups(op, x, lambda rows: rows)[0], root) for x, root in _with_roots(op, operands)]
     return [_or_zeros(op, x, members) for x in sent]
 
 
-@rule("stablehlo.collective_reduce", attributes=f"{_GROUPED} has_dynamic_root")
+@rule("stablehlo.collective_reduce", attributes=f"{_GROUPED} has_dynamic_root zero_point")
 def collective_reduce(op: Op, body: Region, *operands: Array) -> Sequence[Array]:
     """Only the root gets the total."""
     results = []
     for (x, root), result in zip(_with_roots(op, operands), op.results, strict=True):
         total, place = _in_groups(op, x, functools.partial(_reduced, body))
-        results.append(convert(select(jnp.equal(place, root), total, jnp.zeros_like(total)), result.type.dtype))
+        results.append(convert(select(jnp.equal(place, root), total, _zeros(op, total)), result.type.dtype))
     return results
 
 

@@ -265,3 +265,23 @@ REFUSED = {
 def test_what_has_no_one_meaning_is_refused(attempt, message):
     with pytest.raises(HloCallError, match=message):
         attempt()
+
+
+@pytest.mark.parametrize(
+    "op, attributes, want",
+    [
+        ("collective_permute", "source_target_pairs = dense<[[0, 1]]> : tensor<1x2xi64>", [[0, 0], [1, 2]]),
+        ("collective_broadcast", "replica_groups = dense<[[1]]> : tensor<1x1xi64>", [[0, 0], [3, 4]]),
+    ],
+)
+def test_a_device_that_receives_nothing_gets_the_value_zero(op, attributes, want):
+    q = Q("i8", 0.5, 10)
+    module = load(f"""module attributes {{mhlo.num_replicas = 2 : i32}} {{
+      func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {{
+        %q = stablehlo.uniform_quantize %x : (tensor<2xf32>) -> {q.of(2)}
+        %r = "stablehlo.{op}"(%q) {{{attributes}}} : ({q.of(2)}) -> {q.of(2)}
+        %y = stablehlo.uniform_dequantize %r : ({q.of(2)}) -> tensor<2xf32>
+        return %y : tensor<2xf32>
+      }}
+    }}""")
+    assert module(np.float32([[1, 2], [3, 4]])).tolist() == want
