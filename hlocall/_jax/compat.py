@@ -1,6 +1,7 @@
 """JAX's private names, and all that differs between its versions. `jaxlib_compat` is the same for jaxlib."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -86,11 +87,29 @@ def lower_for_export(traced: Any, platform: str) -> ir.Module:
     return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters).compiler_ir()
 
 
+def can_call_host(lowering: Any) -> bool:
+    """Whether JAX can put a host callback in the program that a lowering rule's context belongs to."""
+    module = lowering.module_context
+    manual = getattr(module.axis_context, "manual_axes", None)
+    is_partly_manual = manual is not None and manual != frozenset(module.axis_context.mesh.axis_names)
+    is_here = module.backend is not None and module.get_backend(optional=True) is not None
+    return is_here and not is_partly_manual and not module.lowering_parameters.for_export
+
+
 def unrepeatable_effect(name: str) -> Any:
     """An effect that `jax.jit` may hold, but neither control flow nor `jax.checkpoint`."""
     effect = type(name, (Effect,), {"__repr__": lambda self: name})
     mlir.lowerable_effects.add_type(effect)
     return effect()
+
+
+@functools.cache
+def repeatable_effect(name: str) -> Any:
+    """An effect that control flow, `jax.checkpoint` and a custom rule may hold too."""
+    effect = unrepeatable_effect(name)
+    for holder in "control_flow", "custom_derivatives", "remat":
+        private_function(f"jax._src.effects:{holder}_allowed_effects.add_type")(type(effect))
+    return effect
 
 
 def register_dce_rule(primitive: Any, rule: Callable[[Sequence[bool], Any], Any]) -> None:

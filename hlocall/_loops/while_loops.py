@@ -14,6 +14,7 @@ from jax.interpreters import batching, mlir
 from hlocall import _limits
 from hlocall._errors import LimitError
 from hlocall._ir import Block, Op, Trait, kind
+from hlocall._jax.runtime_errors import raise_unless_zero
 from hlocall._ops.custom_derivatives import differentiate_as
 from hlocall._ops.elementwise import scalar, select
 from hlocall._ops.evaluator import Region
@@ -83,12 +84,21 @@ def _replay(op: Op, cond: Region, body: Region, start: State) -> State:
     while span < capacity:
         width = min(width, -(-capacity // span))
         advance, span = _repeated(advance, span, width, longest), span * width
-    # Past the capacity the replay stops early. Compiled code cannot raise, so it must not look like an answer.
-    is_whole = trips <= _limits.LOOP_TRIPS
-    return [
-        x * select(is_whole, scalar(x, 1), scalar(x, np.nan)) if kind(x.dtype) in "fc" else last
-        for x, last in zip(advance(start, jnp.int32(0)), end, strict=True)
-    ]
+    replayed = advance(start, jnp.int32(0))
+    if not 0 < (op.get("most_trips") or 0) <= _limits.LOOP_TRIPS:
+        replayed = _unless_cut_off(op, trips, replayed)
+    return [x if kind(x.dtype) in "fc" else last for x, last in zip(replayed, end, strict=True)]
+
+
+def _unless_cut_off(op: Op, trips: Array, state: State) -> State:
+    """Past its capacity the replay stops early. That is an error, or NaN in a program that cannot raise one."""
+    fault = (
+        f"{op.origin} cannot be differentiated: it takes more than {_limits.LOOP_TRIPS:,} trips, which is the limit "
+        "for a loop whose length depends on data. Give it a fixed length, or pass the producer's pullback as vjp=."
+    )
+    is_cut_off = (trips > _limits.LOOP_TRIPS).astype(np.int32)
+    is_whole = raise_unless_zero(is_cut_off, lambda code: LimitError(fault), without_host=None) == 0
+    return [x * select(is_whole, scalar(x, 1), scalar(x, np.nan)) if kind(x.dtype) in "fc" else x for x in state]
 
 
 def _depth(op: Op, known: dict[Block, int]) -> int:

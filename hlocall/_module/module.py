@@ -16,7 +16,7 @@ from hlocall._cache import CACHE_BYTES, Cache
 from hlocall._errors import BindingError, UnsupportedError
 from hlocall._ir import Type, is_wide
 from hlocall._jax import compat, primitive, taylor_mode
-from hlocall._jax.boundary import check_status
+from hlocall._jax.boundary import checked_results
 from hlocall._module import display, saved_files, stored_form, weights
 from hlocall._module.bundle import Bundle
 from hlocall._module.matching import match
@@ -235,6 +235,5 @@ class _Caller:
         else:
             results = self.jitted(rng, *leaves)
         if len(results) > len(self.signature.results):
-            *results, status = results
-            check_status(status)
+            return checked_results(results[:-1], results[-1])
         return results

@@ -10,6 +10,7 @@ import numpy as np
 
 from hlocall._errors import BindingError, Hint, ShapeError
 from hlocall._ir import DTYPE_NAMES, Type, is_wide, kind
+from hlocall._jax.boundary import checked_integers
 from hlocall._jax.utils import is_key
 from hlocall._module.signature import Signature
 
@@ -34,6 +35,8 @@ def conform(leaf: Any, where: str, signature: Signature, index: int) -> Any:
     if isinstance(leaf, jax.Array) and is_key(leaf):
         return jax.random.key_data(leaf)
     if isinstance(leaf, jax.core.Tracer):
+        if type.kind in "iu" and kind(leaf.dtype) in "iu" and not signature.parameters[index].is_ignored:
+            return checked_integers(leaf, type.dtype, where, f"{signature.describe(index)}, {type}")
         return leaf
     if not isinstance(leaf, jax.Array):
         leaf = as_numpy(leaf, where)

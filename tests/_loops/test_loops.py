@@ -173,11 +173,14 @@ def test_gradient_of_a_data_dependent_loop_keeps_a_few_hundred_states_whatever_i
     assert gradient.lower(step, np.int32(10**6)).compile().memory_analysis().temp_size_in_bytes < 400 * step.nbytes
 
 
-def test_loop_past_the_capacity_gives_nan_and_not_a_cut_off_gradient(monkeypatch):
+def test_loop_past_the_capacity_is_an_error_and_not_a_cut_off_gradient(monkeypatch):
     call = with_capacity(64, monkeypatch, climb, np.float32(0), np.int32(0))
     gradient = jax.jit(jax.grad(lambda step, trips: call(step, trips)[::-1], has_aux=True))
     assert gradient(np.float32(0), 64) == (65, 64)
-    assert_close(gradient(np.float32(0), 70), (np.nan, 70))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="more than 64 trips"):
+        float(gradient(np.float32(0), 70)[0])
+    exported = jax.export.export(gradient)(np.float32(0), 0)  # It cannot call the host.
+    assert_close([exported.call(np.float32(0), trips) for trips in (64, 70)], [(65, 64), (np.nan, 70)])
 
 
 @pytest.mark.parametrize("most", [1, 65])

@@ -214,9 +214,6 @@ class TestTypes:
         assert jax.jit(module)(2).dtype == ml_dtypes.bfloat16
         assert jax.grad(module)(0.5) == 1
 
-    def test_traced_integer_saturates_and_never_wraps(self):
-        assert jax.jit(load(identity("2xi8")))(np.int32([300, -300])).tolist() == [127, -128]
-
     def test_prng_key_is_passed_as_its_data(self):
         key = jax.random.key(3)
         assert_close(jax.jit(load(text_of(jax.random.uniform, key)))(key), jax.random.uniform(key))

@@ -58,9 +58,11 @@ def test_a_check_in_the_pullback_alone_spoils_the_gradient():
     assert_close((pull(X), pull(-X)), ((X,), (np.full(2, np.nan),)))
 
 
-def test_integers_of_a_failed_call_get_their_least_value():
-    module = load(text_of(lambda x: checked(x).argmax(), X))
-    assert [jax.jit(module)(x) for x in (X, -X)] == [1, -(2**31)]
+def test_reading_an_integer_of_a_failed_call_is_an_error_under_jit():
+    call = jax.jit(load(text_of(lambda x: checked(x).argmax(), X)))
+    assert call(X) == 1
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"host callback \(line \d+\)"):
+        int(call(-X))
 
 
 def test_a_callback_that_is_also_reached_off_its_branch_is_refused():

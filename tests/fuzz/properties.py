@@ -154,6 +154,67 @@ def vjp_is_the_adjoint_of_jvp(subject, rng):
     assert abs(left.sum() - right.sum()) <= 10 * subject.case.tolerance * scale
 
 
+def a_loop_changes_no_second_derivative(subject, rng):
+    """Reverse mode twice through the caller's loop, against forward mode twice with no loop around the module.
+
+    What is differentiated is the value and the slope together, as a rule must give both a derivative.
+    """
+    u, v, w = directions(subject.args, rng), directions(subject.args, rng), directions(subject.want, rng)
+
+    def paired(xs, ys):
+        return sum(jnp.real(x * y).sum().astype(float) for x, y in zip(xs, ys, strict=True))
+
+    def both(args, u, v, w):
+        function, primals = subject.of_moving(args)
+
+        def in_loop(xs):
+            return jax.lax.scan(lambda xs, _: (xs, paired(function(*xs), w)), xs, length=1)[1][0]
+
+        def reverse(xs):
+            value, gradient = jax.value_and_grad(in_loop)(xs)
+            return value + paired(gradient, v)
+
+        def forward(xs):
+            return sum(jax.jvp(lambda xs: paired(function(*xs), w), [xs], [v]))
+
+        terms = [jnp.real(x * y).ravel().astype(float) for x, y in zip(jax.grad(reverse)(primals), u, strict=True)]
+        return jnp.concatenate(terms), jax.jvp(forward, [primals], [u])
+
+    terms, (value, want) = subject.beside_value(both, u, v, w)
+    if not np.isfinite([value, want, *terms]).all():
+        raise NothingJudgedError("a second derivative is not finite at these arguments")
+    assert abs(terms.sum() - want) <= 10 * subject.case.tolerance * (1 + np.abs(terms).sum())
+
+
+def second_derivative_equals_finite_differences(subject, rng):
+    """The slope of the gradient, through the module's own loops, where XLA's results are smooth."""
+    v, w, step = directions(subject.args, rng), directions(subject.want, rng), 1e-4
+    text = in_double_precision(subject.case.text)
+    reference = subject.reference if text == subject.case.text or subject.case.reference else subject.compiled(text)
+
+    def curvature(args, v, w):
+        function, primals = subject.of_moving(args)
+
+        def along(t):
+            results = function(*(x + t.astype(x.dtype) * y for x, y in zip(primals, v, strict=True)))
+            return sum(jnp.real(x * y).sum().astype(float) for x, y in zip(results, w, strict=True))
+
+        return jax.jvp(jax.grad(along), [jnp.zeros(())], [jnp.ones(())])[1]
+
+    def at(distance):
+        shifts = {i: distance * wide(x) for i, x in zip(subject.moving, v, strict=True)}
+        args = [np.asarray(wide(x) + shifts[i]) if i in shifts else x for i, x in enumerate(subject.args)]
+        results = zip(filter(is_inexact, reference(*args)), w, strict=True)
+        return np.concatenate([np.real(wide(x) * wide(y)).ravel() for x, y in results])
+
+    got = subject.beside_value(curvature, v, w)
+    left, middle, right = np.diff([at(k * step) for k in range(-2, 3)], 2, axis=0) / step**2
+    tolerance = max(5e-3, 20 * subject.case.tolerance) * (1 + np.abs(middle).sum())
+    if not np.isfinite(got) or not (np.abs(left - middle) + np.abs(right - middle)).sum() <= tolerance:
+        raise NothingJudgedError("the results are not smooth at these arguments")
+    assert abs(got - middle.sum()) <= tolerance
+
+
 def column_layout_equals_transposing(subject, rng):
     module = hlocall.load(subject.case.text, layout="col")
     got = subject.beside_value(lambda _, args: jax.tree.leaves(module(*args)), [x.T for x in subject.args])
@@ -182,6 +243,7 @@ def twin_has_the_same_gradient(subject, rng):
 
 
 DERIVATIVES = (jvp_equals_finite_differences, vjp_is_the_adjoint_of_jvp)
+SECOND_DERIVATIVES = (a_loop_changes_no_second_derivative, second_derivative_equals_finite_differences)
 OTHERS = (vmap_equals_a_loop, column_layout_equals_transposing, export_then_call_is_the_identity)
 
 
@@ -190,7 +252,8 @@ def check(case, property=None, seed=0):
     subject, rng = Subject(case), np.random.default_rng([seed, len(case.text)])
     if property is None:
         has_derivative = case.smooth and subject.moving and any(map(is_inexact, subject.want))
-        choices = [*OTHERS[1:], *[vmap_equals_a_loop] * 3 * bool(case.args), *DERIVATIVES * 3 * bool(has_derivative)]
+        choices = [*OTHERS[1:], *[vmap_equals_a_loop] * 3 * bool(case.args)]
+        choices += (DERIVATIVES * 3 + SECOND_DERIVATIVES) * bool(has_derivative)
         property = choices[rng.integers(len(choices))]
     is_wide = any(jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype for x in subject.args + subject.want)
     try:
