@@ -12,3 +12,4 @@ class Options:
     is_from_jax: bool = False  # JAX has no reverse rule for a loop that ends on a test, so that had a custom one.
     float_types: tuple[np.dtype, np.dtype] | None = None  # The main float type, and the type that `astype` asked for.
     is_checkpointed: bool = False
+    platform: str = ""  # Whose code to take from a module for several platforms. The default is the first one's.

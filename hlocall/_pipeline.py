@@ -1,45 +1,101 @@
-"""The whole way of a module, from its source to a jaxpr. docs/architecture.md follows an example along it.
+"""The whole compiler, from a module's source to a block that the rules evaluate. docs/architecture.md has an example.
 
-    source --read--> ParsedModule --link--> Function --run_passes--> Block --evaluate--> SealedJaxpr
+    source --read--> ParsedModule --link--> Function --PASSES--> Block --evaluate--> jaxpr
 
-`load` reads and links. The rest runs at the first call with each list of argument types.
+`load` reads and links. The passes run once for each list of argument types. None of them knows the device: a rule that
+has a faster way on one platform takes that way when JAX lowers.
 """
 
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from hlocall import _compiled, _derivatives, _enzyme, _linalg, _loops, _precision, _shapes, _tuning  # noqa: F401
 from hlocall._cache import CACHE_BYTES, Cache
 from hlocall._errors import BUGS, InternalError
-from hlocall._ir import Block, Function, ParsedModule, Type, is_wide
+from hlocall._ir import Block, Function, ParsedModule, Type
 from hlocall._ir.printer import print_ir
 from hlocall._ir.verifier import verify
-from hlocall._linking import Lowerings, check_support, link
+from hlocall._linking import Lowerings, check_support, link, platforms
 from hlocall._ops import callbacks, foreign, randomness
 from hlocall._options import Options
 from hlocall._reading import Content, read
 from hlocall._reading.jax_signatures import with_signature
 
-# These run after shape refinement, so each sees static shapes and ops in canonical form.
-PASSES = [
-    _derivatives.recover_erfc,
-    _derivatives.recover_rescalings,
-    randomness.fence_hidden_rng,
-    _derivatives.refuse_lost_tangents,
-    _loops.recover_scans,  # Before the idioms, as it rebuilds the bodies of loops.
-    _linalg.recover_matrix_functions,
-    _linalg.drop_unused_results,
-    _enzyme.apply_enzyme_conventions,  # Before the idioms, which would give `maximum` another slope.
-    _derivatives.recover_idioms,
-    _derivatives.guard_discarded_work,  # After the idioms, as a guard would hide one.
-    _tuning.combine_slices,
-]
-# These hide ops inside others, for the sake of derivatives. So they come last, and only where derivatives may be taken.
-WRAPPING_PASSES = [_derivatives.restore_curvature_of_norms, _derivatives.align_kinks]
+
+class Job(NamedTuple):
+    """What one run of the passes is for."""
+
+    options: Options
+    x64: bool  # The caller's `jax_enable_x64`.
+    types: Sequence[Type] = ()  # Of the block's arguments.
+    has_key: bool = False  # The caller passes a random key after the arguments.
+    wraps: bool = True  # JAX may differentiate the block.
+    results: int = 0  # How many results the block has, without a status.
+
+
+class Pass(NamedTuple):
+    """`run(block, *takes(job))` gives the next block, if `when(job)`."""
+
+    run: Callable[..., Block]
+    when: Callable[[Job], Any] = lambda job: True
+    takes: Callable[[Job], Sequence[Any]] = lambda job: ()
+
+
+def _aligns_kinks(job: Job) -> bool:
+    return job.wraps and not job.options.has_own_kinks
+
+
+def _lacks_x64(job: Job) -> bool:
+    return not job.x64
+
+
+# The stages run in this order.
+PASSES = {
+    # On the module as it was written.
+    "linked": [
+        Pass(foreign.with_callers_x64, takes=lambda job: [job.x64]),
+        Pass(platforms.choose_platform, takes=lambda job: [job.options.platform]),
+        Pass(_derivatives.recover_jax_functions),  # It needs the callees, which refinement inlines.
+    ],
+    # They decide the values and the derivatives. After the first, shapes are static and ops are in canonical form.
+    "meaning": [
+        Pass(_shapes.refine_shapes, takes=lambda job: [job.types]),
+        Pass(randomness.thread_rng_key, when=lambda job: job.has_key),
+        Pass(_derivatives.recover_erfc),
+        Pass(_derivatives.recover_rescalings),
+        Pass(randomness.fence_hidden_rng),
+        Pass(_derivatives.refuse_lost_tangents),
+        Pass(_loops.recover_scans),  # Before the idioms, as it rebuilds the bodies of loops.
+        Pass(_linalg.recover_matrix_functions),
+        Pass(_linalg.drop_unused_results),
+        Pass(_enzyme.apply_enzyme_conventions),  # Before the idioms, which would give `maximum` another slope.
+        Pass(_derivatives.recover_idioms),
+        Pass(_tuning.fuse_masked_rows),
+        Pass(_derivatives.guard_discarded_work),  # After the idioms, as a guard would hide one.
+        Pass(_tuning.combine_slices),
+        Pass(_precision.change_float_type, lambda job: job.options.float_types, lambda job: job.options.float_types),
+        # These two hide ops inside others, so they come last.
+        Pass(_derivatives.restore_curvature_of_norms, when=_aligns_kinks),
+        Pass(_derivatives.align_kinks, when=_aligns_kinks),
+    ],
+    # On each block that is about to be evaluated, a part of a pullback's rule too. The block may gain a status.
+    "tuning": [
+        Pass(callbacks.track_callbacks),
+        Pass(_tuning.put_channels_last),
+        Pass(_tuning.choose_convolutions, takes=lambda job: [job.options.is_column_major]),
+        Pass(_tuning.choose_pooling),
+        Pass(_tuning.unbatch_products),
+        Pass(_precision.fold_wide_splats, when=_lacks_x64),
+        Pass(_precision.with_narrow_boundary, _lacks_x64, lambda job: [[x.dtype for x in job.types], job.results]),
+        Pass(_precision.enclose_wide_work, when=_lacks_x64),
+        Pass(_tuning.share_callees),
+        Pass(_tuning.add_checkpoints, when=lambda job: job.options.is_checkpointed),
+    ],
+}
 _parsed: Cache[ParsedModule] = Cache(CACHE_BYTES)
 
 
@@ -63,59 +119,30 @@ def run_passes(
     wraps: bool = True,
     x64: bool | None = None,
 ) -> Block:
-    """The block that the rules evaluate, for parameters of these shapes. A key is one more, after them.
-
-    `x64` is the caller's setting, under which lowerings are traced.
-    """
+    """A block with the function's values and derivatives, for parameters of these shapes. It is not yet tuned."""
     types = [arg.type.with_shape(shape) for arg, shape in zip(function.body.args, shapes, strict=True)]
-    block = _run("link", foreign.with_callers_x64, function.body, jax.config.jax_enable_x64 if x64 is None else x64)
-    # This one needs callees as they were written, and refinement inlines them.
-    linked = _run("recover_jax_functions", _derivatives.recover_jax_functions, block)
-
-    def after_passes(block: Block) -> Block:
-        for run in [randomness.thread_rng_key] * has_key + PASSES:
-            block = _run(run.__name__, run, block)
-        if options.float_types:
-            block = _run("change_float_type", _precision.change_float_type, block, *options.float_types)
-        for run in WRAPPING_PASSES if wraps and not options.has_own_kinks else ():
-            block = _run(run.__name__, run, block)
-        return block
-
-    block = _run("refine_shapes", _shapes.refine_shapes, linked, types, True)
-    if _tuning.has_calls(block) and not _tuning.has_calls(inlined := _shapes.refine_shapes(linked, types)):
-        block = _run("with_calls_if_equal", _tuning.with_calls_if_equal, after_passes(block), after_passes(inlined))
-    else:
-        block = after_passes(block)
+    job = Job(options, jax.config.jax_enable_x64 if x64 is None else x64, types, has_key, wraps)
+    block = _run("meaning", _run("linked", function.body, job), job)
     if function.platform_index is not None:
         check_support(block)
     return block
 
 
-def make_runnable(block: Block, given: Sequence[Type], options: Options, x64: bool) -> Block:
-    """The last steps, which a pullback's rule does without. The block may gain a status as its last result."""
-    count, block = len(block.results), callbacks.track_callbacks(block)
-    if jax.default_backend() == "cpu":
-        block = _run("put_channels_last", _tuning.put_channels_last, block)
-        block = _run("choose_convolutions", _tuning.choose_convolutions, block, options.is_column_major)
-        block = _run("choose_pooling", _tuning.choose_pooling, block)
-        block = _run("unbatch_products", _tuning.unbatch_products, block)
-        block = _run("fuse_masked_rows", _tuning.fuse_masked_rows, block)
-    if not x64 and any(is_wide(x.type.dtype) for x in block.values()):
-        block = _run("fold_wide_splats", _precision.fold_wide_splats, block)
-        block = _run("narrow_integers", _precision.with_narrow_boundary, block, [x.dtype for x in given], count)
-        block = _run("enclose_wide_work", _precision.enclose_wide_work, block)
-    if options.is_checkpointed and not randomness.first_rng(block):  # A hidden state rules out a gradient.
-        block = _run("add_checkpoints", _tuning.add_checkpoints, block)
-    return block
+def tune(block: Block, options: Options, x64: bool = True, given: Sequence[Type] = ()) -> Block:
+    """The block to evaluate. Without `x64`, it takes arrays of the `given` types and has no 64-bit result."""
+    return _run("tuning", block, Job(options, x64, given, results=len(block.results)))
 
 
-def _run(name: str, step: Callable[..., Block], *args: Any) -> Block:
-    try:
-        block = step(*args)
-        if os.environ.get("HLOCALL_PRINT_IR"):
-            print(f"// After {name}:\n{print_ir(block)}", file=sys.stderr)
-        if os.environ.get("HLOCALL_VERIFY_IR") and name not in ("link", "recover_jax_functions"):
-            verify(block)
-    except BUGS as error:
-        raise InternalError.during(f"the pass {name}", error) from error
+def _run(stage: str, block: Block, job: Job) -> Block:
+    for run, when, takes in PASSES[stage]:
+        if not when(job):
+            continue
+        try:
+            block = run(block, *takes(job))
+            if os.environ.get("HLOCALL_PRINT_IR"):
+                print(f"// After {run.__name__}:\n{print_ir(block)}", file=sys.stderr)
+            if os.environ.get("HLOCALL_VERIFY_IR") and stage != "linked":
+                verify(block)
+        except BUGS as error:
+            raise InternalError.during(f"the pass {run.__name__}", error) from error
     return block

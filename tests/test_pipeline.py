@@ -1,9 +1,12 @@
 """The switches that show and verify the IR, and whose fault an error is said to be."""
 
+import functools
+import inspect
 import pathlib
 import re
+import runpy
+import sys
 
-import jax
 import numpy as np
 import pytest
 from jax import lax
@@ -14,6 +17,7 @@ from hlocall._ops import RULES
 from hlocall._reading import worker
 
 X = np.float32([1, 2, 3])
+ROWS = [row for stage in _pipeline.PASSES.values() for row in stage]
 
 
 def module(statement, note):
@@ -27,11 +31,10 @@ def test_the_switch_prints_the_ir_after_each_pass(monkeypatch, capsys):
     monkeypatch.setenv("HLOCALL_PRINT_IR", "1")
     hlo_call(module("stablehlo.sine %x : T", "printed"), X)
     printed = capsys.readouterr().err
-    assert re.findall(r"// After (\w+):", printed)[3:] == [
-        *(run.__name__ for run in _pipeline.PASSES + _pipeline.WRAPPING_PASSES),
-        *["put_channels_last", "choose_convolutions", "choose_pooling", "unbatch_products", "fuse_masked_rows"]
-        * (jax.default_backend() == "cpu"),
-    ]
+    names = re.findall(r"// After (\w+):", printed)
+    assert names == [row.run.__name__ for row in ROWS if row.run.__name__ in names]
+    assert {"refine_shapes", "align_kinks", "choose_pooling"} <= set(names)
+    assert "add_checkpoints" not in names
     assert printed.endswith("func @main(%0: f32[3]):\n  %1: f32[3] = sine(%0)\n  return %1\n")
 
 
@@ -39,16 +42,33 @@ def test_the_tests_verify_the_ir_after_each_pass(monkeypatch):
     def lose_ops(block):
         return block.replace(ops=())
 
-    monkeypatch.setattr(_pipeline, "PASSES", [lose_ops])
+    monkeypatch.setitem(_pipeline.PASSES, "tuning", [_pipeline.Pass(lose_ops)])
     with pytest.raises(InternalError, match=r"lose_ops.*never defined"):
         hlo_call(module("stablehlo.sine %x : T", "verified"), X)
 
 
-def test_every_pass_has_a_direct_test():
-    tests = "".join(path.read_text(encoding="utf-8") for path in pathlib.Path(__file__).parent.glob("_*/test_*.py"))
-    assert [
-        run.__name__ for run in _pipeline.PASSES + _pipeline.WRAPPING_PASSES if f"{run.__name__}(" not in tests
-    ] == []
+def direct_tests(name):
+    """The tests that call this name and need no fixture, each with its first parameters."""
+    for path in pathlib.Path(__file__).parent.glob("_*/test_*.py"):
+        tests = runpy.run_path(str(path)) if f"{name}(" in path.read_text(encoding="utf-8") else {}
+        for test in (x for key, x in tests.items() if key.startswith("test_") and f"{name}(" in inspect.getsource(x)):
+            marks = [mark.args for mark in getattr(test, "pytestmark", ()) if mark.name == "parametrize"]
+            first = {key: next(iter(values)) for key, values in marks}
+            if first.keys() == inspect.signature(test).parameters.keys():
+                yield functools.partial(test, **first)
+
+
+@pytest.mark.parametrize("name", [row.run.__name__ for row in ROWS])
+def test_every_pass_has_a_test_that_fails_without_it(name, monkeypatch):
+    def idle(block, *args):
+        return block
+
+    for module in [module for key, module in sys.modules.items() if key.startswith("hlocall.")]:
+        if name in vars(module):
+            monkeypatch.setattr(module, name, idle)
+    with pytest.raises((AssertionError, pytest.fail.Exception)):
+        for test in direct_tests(name):
+            test()
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def _section(key: str, rows: Sequence[Sequence[object]]) -> None:
 
 
 def _in_order(findings: Findings) -> list[Op]:
-    return sorted({op.origin: op for op in findings}.values(), key=lambda op: op.origin.line or 0)
+    return sorted({op.origin._replace(calls=()): op for op in findings}.values(), key=lambda op: op.origin.line or 0)
 
 
 def _listed(findings: Findings) -> list[dict[str, Any]]:

@@ -77,6 +77,7 @@ class Origin(NamedTuple):
     name: str
     function: str
     line: int | None  # Binary modules have no lines.
+    calls: tuple[int, ...] = ()  # A number for each call that the op was inlined from, the outermost first.
 
     @property
     def is_verified(self) -> bool:
@@ -195,6 +196,7 @@ class Function:
     structure: str = ""  # What `export` recorded of its arguments and results, as JSON.
     module_name: str = ""
     devices: int = 1  # How many replicas and partitions its module was lowered for.
+    platforms: tuple[str, ...] = ()  # The names that `platform_index` counts, once linked and if they are known.
 
     @property
     def name(self) -> str:

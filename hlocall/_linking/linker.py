@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from hlocall import _limits
 from hlocall._errors import BindingError, LimitError, ReadError, UnsupportedError
-from hlocall._ir import Block, Function, Op, Origin, ParsedModule, Path, Symbol, Value
+from hlocall._ir import Block, Function, Op, ParsedModule, Path, Symbol, Value
 from hlocall._linking.meshes import for_one_device
+from hlocall._linking.platforms import without_platform_index
 from hlocall._linking.quantized import without_quantized_types
 from hlocall._linking.support import BODILESS, may_pass_on, suggestion
 from hlocall._ops import RULES, rule_for
@@ -52,13 +52,12 @@ def link(parsed: ParsedModule, func: str, lowerings: Lowerings) -> Function:
             "`jax.export.export` or `hlocall.export`. To pass them as leading arguments instead, delete the marks."
         )
     body, paths = _Linker(parsed, lowerings).function(entry.name, None), _paths(parsed, entry)
-    if (index := entry.platform_index) is not None:
-        backend = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
-        choice = Value.full(index.type, parsed.platforms.index(backend) if backend in parsed.platforms else 0)
-        fix = Op("hlocall.identity", (choice,), (index,), {}, (), Origin("the platform index", entry.name, None))
-        body = body.replace(args=tuple(arg for arg in body.args if arg is not index), ops=(fix, *body.ops))
+    if entry.platform_index is not None:
+        body = without_platform_index(body, entry.platform_index, parsed.platforms)
     plain = for_one_device(without_quantized_types(body), entry.devices)
-    return dataclasses.replace(entry, body=plain, paths=tuple(paths[arg] for arg in body.args))
+    return dataclasses.replace(
+        entry, body=plain, paths=tuple(paths[arg] for arg in body.args), platforms=parsed.platforms
+    )
 
 
 def _paths(parsed: ParsedModule, entry: Function) -> dict[Value, Path | None]:

@@ -17,7 +17,8 @@ _WITHOUT_DATA = "sdy.sharding_group shape.assuming_all shape.const_witness stabl
 @expansion(
     *_IDENTITIES.split(),
     *_MARKERS.split(),
-    attributes="allowed_direction backend_config cross_program_prefetch_index is_cross_program_prefetch sharding",
+    attributes="allowed_direction backend_config cross_program_prefetch_index is_cross_program_prefetch platforms "
+    "sharding",
 )
 def identity(builder: Builder, op: Op, *operands: Value) -> Sequence[Value]:
     return operands[: len(op.results)]

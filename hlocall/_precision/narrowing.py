@@ -37,6 +37,8 @@ def with_narrow_boundary(entry: Block, given: Sequence[np.dtype], count: int) ->
     Such an argument has the type that is `given` instead. The block has `count` results and perhaps a status, which it
     gains if a result may not fit.
     """
+    if not any(is_wide(x.type.dtype) for x in entry.values()):
+        return entry
     origin = Origin("a parameter or a result", entry.name, None)
     args = tuple(
         Value(Type(x.shape, dtype)) if is_wide(x.type.dtype) else x for x, dtype in zip(entry.args, given, strict=True)

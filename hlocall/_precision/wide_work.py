@@ -29,7 +29,7 @@ from hlocall._ir import (
     rewrite,
     users,
 )
-from hlocall._ir.outlining import outlined
+from hlocall._ir.outlining import outlined_runs
 from hlocall._jax import compat, primitive
 from hlocall._jax.sealed_jaxpr import seal, tracing
 from hlocall._ops import Region, evaluate, rule
@@ -53,6 +53,8 @@ def _needs_x64(op: Op) -> bool:
 def fold_wide_splats(block: Block) -> Block:
     """Work out elementwise functions of 64-bit scalars, such as the `1 / sqrt(64.0)` that scales attention."""
     known: dict[Value, Value] = {}
+    if not any(_is_wide(x) for op in block.ops for x in op.operands + op.results):
+        return block
 
     def fold(builder: Builder, op: Op) -> Sequence[Op] | Op | None:
         op = replace_uses(op, known) if known else op
@@ -82,17 +84,10 @@ def _enclose(block: Block) -> Block:
     if not any(map(_needs_x64, block.ops)):
         return block
     block = _with_own_widenings(block)
-    readers, returned = users(block.ops), set(block.results)
-    groups = _groups(block, readers)
-    ops = []
-    for group in groups:
-        if not any(map(_needs_x64, group)):
-            ops += group
-            continue
-        members = set(group)
-        results = [x for op in group for x in op.results if x in returned or not members.issuperset(readers[x])]
-        ops.append(outlined("hlocall.wide", group, results))
-    return block.replace(ops=tuple(ops))
+    groups = _groups(block, users(block.ops))
+    wide = outlined_runs("hlocall.wide", block, [group for group in groups if any(map(_needs_x64, group))])
+    ops = ([wide[group[0]]] if group[0] in wide else group for group in groups)
+    return block.replace(ops=tuple(op for group in ops for op in group))
 
 
 def _with_own_widenings(block: Block) -> Block:

@@ -17,7 +17,7 @@ from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.linear_map import Map, from_transpose
 from hlocall._jax.utils import is_floating, marked, merge_lists, unmarked
 from hlocall._ops import evaluate
-from hlocall._ops.callbacks import nan_if, track_callbacks
+from hlocall._ops.callbacks import nan_if
 from hlocall._ops.custom_derivatives import differentiate_as, symbolic_jvp, zero_tangent
 from hlocall._pullbacks import forward_mode
 from hlocall._pullbacks.cotangents import is_linear, split_at_cotangents, with_zeros
@@ -25,9 +25,15 @@ from hlocall._pullbacks.lifted import pullback_differs
 from hlocall._pullbacks.signature import check_fit, floating_part, placeholders
 from hlocall._tuning import share_work
 
-Prepare = Callable[..., Block]  # `_pipeline.run_passes`.
 FindPullback = Callable[[], "Pullback | None"]  # It is called only once a derivative is wanted.
 Raised = Callable[..., list[Array]]
+
+
+class Passes(NamedTuple):
+    """The two halves of `_pipeline`, with their options filled in."""
+
+    prepare: Callable[..., Block]
+    tune: Callable[[Block], Block]
 
 
 class Pullback(NamedTuple):
@@ -37,13 +43,13 @@ class Pullback(NamedTuple):
 
 
 def differentiable(
-    function: Function, block: Block, find: FindPullback | None, prepare: Prepare, is_pullback: bool = False
+    function: Function, block: Block, find: FindPullback | None, passes: Passes, is_pullback: bool = False
 ) -> Raised:
     """`block`, which the passes made of `function`, as a JAX function. It has one more result if it has a status."""
-    tracked = track_callbacks(block)
+    tracked = passes.tune(block)
     # A pullback compares and rounds its inputs as a matter of course.
     find_doubts = functools.cache(lambda: doubts.find_doubts(block, only_loops=is_pullback))
-    find_rule = functools.cache(lambda: find and (pullback := find()) and _Rule(function, block, pullback, prepare))
+    find_rule = functools.cache(lambda: find and (pullback := find()) and _Rule(function, block, pullback, passes))
 
     def by_ops(*args: Array) -> list[Array]:
         return evaluate(tracked, doubts.warning_if_differentiated(function.name, find_doubts(), args))
@@ -87,8 +93,8 @@ def _add_tangents(a: Any, b: Any) -> Any:
 class _Rule:
     """A function and its pullback, for one list of shapes."""
 
-    def __init__(self, function: Function, block: Block, pullback: Pullback, prepare: Prepare) -> None:
-        self.function, self.block, self.pullback, self.prepare = function, block, pullback, prepare
+    def __init__(self, function: Function, block: Block, pullback: Pullback, passes: Passes) -> None:
+        self.function, self.block, self.pullback, self.passes = function, block, pullback, passes
         self.is_covered = [x.is_floating and i >= len(pullback.weights) for i, x in enumerate(block.args)]
         self.is_floating = [x.is_floating for x in block.results]
         self.placeholders = placeholders(block, pullback.function.body)
@@ -108,7 +114,7 @@ class _Rule:
         body = Block(inputs + cotangents, calls, (*values, *self.covered(gradients)), self.function.name)
         index = self.function.platform_index or self.pullback.function.platform_index
         linked = dataclasses.replace(self.function, body=body, platform_index=index)
-        joint = self.prepare(linked, [x.shape for x in body.args], wraps=False)
+        joint = self.passes.prepare(linked, [x.shape for x in body.args], wraps=False)
         gradients = *joint.args[: len(self.pullback.weights)], *joint.results[len(values) :]
         check_fit(self.block, joint.replace(results=gradients))  # Again, now that dynamic sizes are known.
         return joint
@@ -125,8 +131,8 @@ class _Rule:
         """The pullback as a function with a derivative of its own, from the inputs and the cotangents."""
         function, types = self.pullback.function, [x.type for x in marked(self.block.results, self.is_floating)]
         shapes = [x.shape for x in (*self.block.args, *self.with_placeholders(types, lambda type: type))]
-        block = self.prepare(function, shapes)
-        raised = differentiable(function, block, self.pullback.next, self.prepare, is_pullback=True)
+        block = self.passes.prepare(function, shapes)
+        raised = differentiable(function, block, self.pullback.next, self.passes, is_pullback=True)
 
         def pull(inputs: list[Array], cotangents: list[Array]) -> list[Array]:
             results = raised(*inputs, *self.with_placeholders(cotangents, forward_mode.zeros))
@@ -144,13 +150,13 @@ class _Rule:
         inputs, count, joint = len(primals), len(self.block.results), self.joint
         results = (*joint.results[:count], *marked(joint.results[count:], wanted))
         forward, backward = split_at_cotangents(joint.replace(results=results), inputs, count)
-        computed = evaluate(track_callbacks(share_work(forward)), lax.stop_gradient(list(primals)))
+        computed = evaluate(self.passes.tune(share_work(forward)), lax.stop_gradient(list(primals)))
         residuals, status = computed[count : len(forward.results)], computed[len(forward.results) :]
         cotangents = backward.args[inputs + len(residuals) :]
 
         def pull(coefficients: list[Array], vector: list[Any]) -> list[Array]:
             is_zero = [x is None for x in vector]
-            block = track_callbacks(with_zeros(backward, marked(cotangents, is_zero)))
+            block = self.passes.tune(with_zeros(backward, marked(cotangents, is_zero)))
             args = [*coefficients[: inputs + len(residuals)], *unmarked(vector, is_zero)]
             gradients = evaluate(block, args)[: len(tangents)]
             return nan_if(coefficients[-1], gradients, args) if status else list(map(jnp.asarray, gradients))

@@ -8,6 +8,7 @@ and constant branches are inlined, and what a loop carries unchanged is read fro
 """
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,23 +28,22 @@ _LARGEST_INLINED = 12
 Scope = dict[Value, Value]  # From the values of the linked module to their copies.
 
 
-def refine_shapes(entry: Block, types: Sequence[Type], keeps_calls: bool = False) -> Block:
-    """Every call is inlined, unless that adds too many ops or `keeps_calls` is set.
-
-    Then a large callee that is called more than once stays a call, which JAX traces once.
-    """
-    return _Refiner(entry, keeps_calls).region(Builder(), {}, entry, list(map(Value, types)))
+def refine_shapes(entry: Block, types: Sequence[Type]) -> Block:
+    """Every call is inlined, unless that adds too many ops. Then a large callee with several calls stays a call."""
+    return _Refiner(entry).region(Builder(), {}, entry, list(map(Value, types)))
 
 
 class _Refiner:
-    def __init__(self, entry: Block, keeps_calls: bool) -> None:
+    def __init__(self, entry: Block) -> None:
         self.calls = collections.Counter(op.regions[0] for op in entry.walk() if op.name == "func.call")
         # With bounded arrays every call is inlined, so that no callee has to take their lengths.
         self.is_bounded = any(op.name == "stablehlo.set_dimension_size" for op in entry.walk())
         self.functions: dict[Any, Block] = {}
         self.measures: dict[Block, tuple[int, bool]] = {}
         added = self.measure(entry)[0] - sum(1 for _ in entry.walk())
-        self.inlines_all = self.is_bounded or (added <= _MOST_ADDED and not keeps_calls)
+        self.inlines_all = self.is_bounded or added <= _MOST_ADDED
+        self.inlined: tuple[int, ...] = ()  # For `Origin.calls`.
+        self.call_numbers = itertools.count()
 
     def measure(self, block: Block) -> tuple[int, bool]:
         """How many ops a block has with its calls expanded, and whether any of its shapes is dynamic."""
@@ -66,6 +66,8 @@ class _Refiner:
         scope.update(zip(block.args, args, strict=True))
         for op in block.ops:
             operands = tuple(copies(op.operands))
+            if self.inlined:
+                op = op.replace(origin=op.origin._replace(calls=self.inlined))
             with reporting(op):
                 results = _HANDLERS.get(op.name, _Refiner.plain)(self, builder, scope, op, operands)
                 scope.update(zip(op.results, results, strict=True))
@@ -116,7 +118,9 @@ class _Refiner:
         (callee,) = op.regions
         check_types(op, callee.args, [value.type for value in operands])
         if self.inlines_all or self.calls[callee] <= 1 or self.measure(callee)[0] <= _LARGEST_INLINED:
-            results = self.inline(builder, {}, callee, operands)
+            outer = self.inlined
+            self.inlined += (next(self.call_numbers),) if self.calls[callee] > 1 else ()
+            results, self.inlined = self.inline(builder, {}, callee, operands), outer
         else:
             body = self.function(builder, callee, operands)
             outputs = tuple(map(fresh_like, body.results))

@@ -6,6 +6,6 @@ from hlocall._tuning.convolutions import choose_convolutions
 from hlocall._tuning.masked_rows import fuse_masked_rows
 from hlocall._tuning.pooling import choose_pooling
 from hlocall._tuning.products import unbatch_products
-from hlocall._tuning.shared_callees import has_calls, with_calls_if_equal
+from hlocall._tuning.shared_callees import share_callees
 from hlocall._tuning.shared_work import share_work
 from hlocall._tuning.splits import combine_slices

@@ -22,6 +22,7 @@ from jax import Array
 from hlocall._ir import Block, Op, Trait, Value, backward_slice
 from hlocall._ir.outlining import outlined
 from hlocall._ops import Region, rule
+from hlocall._ops.randomness import first_rng
 
 
 class _Plan(NamedTuple):
@@ -42,6 +43,8 @@ def _is_free(op: Op) -> bool:
 
 
 def add_checkpoints(entry: Block) -> Block:
+    if first_rng(entry):  # A hidden state rules out a gradient.
+        return entry
     return entry.replace(ops=tuple(_Planner().block(entry).ops))
 
 

@@ -1,6 +1,6 @@
 """Compute PyTorch's softmax, which gives zeros for a row that is masked whole, with no pass over it but softmax's own.
 
-    y = select(all(x == -inf), 0, hlocall.softmax(hlocall.guard(not(all(x == -inf)), x), max(x)))
+    y = select(all(x == -inf), 0, hlocall.softmax(x, max(x)))
     ->  y = hlocall.safe_softmax(x)
 
 Exact: a row's weights add up to 0 only if all of it is -inf, and such a row gets the value 0 and no gradient.
@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from hlocall._derivatives.idioms import expand, reduction
-from hlocall._ir import Block, Builder, Op, remove_dead_code, rewrite_everywhere
+from hlocall._ir import Block, Builder, Op, Trait, remove_dead_code, rewrite_everywhere
 from hlocall._ir.patterns import comparison, matches, node
 from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._ops import rule
@@ -25,10 +25,7 @@ _equal, _where = comparison("EQ"), node("select")
 _all, _largest = reduction("and", True), reduction("maximum", -np.inf)
 _IS_EMPTY = expand([_all(_equal("x", -np.inf)), _equal(_largest("x"), -np.inf)])
 _INPUT = [_where(_IS_EMPTY, 0, "x"), "x"]
-_GUARDED = node("hlocall.guard")(
-    expand(node("hlocall.any", lambda op: dict(op.attributes))(node("not")(_IS_EMPTY))), _INPUT
-)
-_PATTERN = _where(_IS_EMPTY, 0, node("hlocall.softmax", lambda op: dict(op.attributes))(_GUARDED, _largest(_INPUT)))
+_PATTERN = _where(_IS_EMPTY, 0, node("hlocall.softmax", lambda op: dict(op.attributes))(_INPUT, _largest(_INPUT)))
 
 
 def fuse_masked_rows(entry: Block) -> Block:
@@ -41,7 +38,7 @@ def _fuse(builder: Builder, op: Op) -> Op | None:
     return op.replace(name="hlocall.safe_softmax", operands=(bound["x"],), attributes={"axes": bound["axes"]})
 
 
-@rule("hlocall.safe_softmax", attributes="axes")
+@rule("hlocall.safe_softmax", attributes="axes", traits=Trait.ALONG_AXES)
 def safe_softmax(op: Op, x: Array) -> Array:
     return _with_empty_rows(op["axes"], x)[0]
 

@@ -1,22 +1,45 @@
-"""Keep a callee that is called more than once as a function, so that JAX traces and XLA compiles it once.
+"""Make a function again of a callee that was inlined more than once, so that JAX traces and lowers it once.
 
     y = (the ops of @f, of x); z = (the ops of @f, of y)
     ->  y = func.call(@f, x); z = func.call(@f, y)
 
-No idiom, kink or guard is followed across a call, and a gradient must not depend on how a module is cut into functions.
-So the passes run on both forms, and the calls are kept only if that gives the very same ops.
+A gradient must not depend on how a module is cut into functions, so the other passes see every callee inlined. Exact:
+two runs of ops share a function only if they still compute the same from their inputs.
 """
 
-from hlocall._ir import Block
+import collections
+import itertools
+from collections.abc import Sequence
+
+from hlocall._ir import Block, Op, Trait, each_block
+from hlocall._ir.outlining import outlined_runs
 from hlocall._ir.value_numbering import ValueNumbers
-from hlocall._shapes import refine_shapes
+
+_FEWEST_OPS = 13  # A call costs JAX about as much as this many ops.
 
 
-def has_calls(block: Block) -> bool:
-    return any(op.name == "func.call" for op in block.walk())
+def share_callees(entry: Block) -> Block:
+    return each_block(lambda block: _shared(block, 0), lambda op: op.has(Trait.CONTROL_FLOW))(entry)
 
 
-def with_calls_if_equal(with_calls: Block, inlined: Block) -> Block:
-    numbers, types = ValueNumbers(), [arg.type for arg in inlined.args]
-    first, second = (numbers.of_region(refine_shapes(block, types), {}) for block in (with_calls, inlined))
-    return with_calls if first == second else inlined
+def _shared(block: Block, depth: int) -> Block:
+    """Share the calls at this depth of the original's nesting, and then the deeper ones."""
+    if sum(len(op.origin.calls) > depth for op in block.ops) < 2 * _FEWEST_OPS:
+        return block
+    runs = [list(run) for _, run in itertools.groupby(block.ops, lambda op: op.origin.calls[: depth + 1])]
+    is_long = [len(run) >= _FEWEST_OPS and len(run[0].origin.calls) > depth for run in runs]
+    calls, numbers = outlined_runs("func.call", block, list(itertools.compress(runs, is_long))), ValueNumbers()
+    alike: dict[object, list[Op]] = collections.defaultdict(list)
+    for first, call in calls.items():
+        alike[len(call.regions[0].args), numbers.of_region(call.regions[0], {})].append(first)
+    callees = {}
+    for firsts in (firsts for firsts in alike.values() if len(firsts) > 1):
+        callees |= dict.fromkeys(firsts, _shared(calls[firsts[0]].regions[0], depth + 1))
+
+    def replaced(run: list[Op]) -> Sequence[Op]:
+        if run[0] not in callees:
+            return run
+        origin = run[0].origin._replace(calls=run[0].origin.calls[:depth])
+        return [calls[run[0]].replace(regions=(callees[run[0]],), origin=origin)]
+
+    return _shared(block.replace(ops=tuple(op for run in runs for op in replaced(run))), depth + 1)

@@ -1,5 +1,6 @@
 """Sharded arguments, several processes, and lowering for devices that need not be here."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from hlocall import load
+from hlocall import hlo_call, load
 
 W, X = normal(4, 4), normal(8, 4)
 
@@ -69,11 +70,12 @@ def everything(w, x):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_gradient_lowers_for_another_device(platform):
-    module = load(text_of(everything, W, X))
-    text = gradients(module).trace(W, X).lower(lowering_platforms=(platform,)).as_text()
-    assert "stablehlo.while" in text
-    assert not any(word in text for word in ("lapack", "cpu_", "callback"))
+def test_the_gradient_that_another_device_gets_is_right(platform):
+    """The text is run here, against the gradient of native JAX. A kernel that only a CPU has would be named in it."""
+    text = text_of(gradients(load(text_of(everything, W, X))), W, X, platform=platform)
+    assert not re.findall(r"custom_call @(?:lapack|\w*cpu|\w*callback)", text)
+    want = jax.jacfwd(lambda w, x: jnp.sum(everything(w, x) ** 2), (0, 1))(W, X)
+    assert_close(tuple(hlo_call(text, W, X)), want, 1e-3, 1e-3)
 
 
 WORKER = """

@@ -13,6 +13,7 @@ from jax.experimental import pallas
 from jaxlib import lapack, xla_client
 
 from hlocall import HloCallError, hlo_call, load
+from hlocall._ops.foreign import with_callers_x64
 
 X = normal(4)
 
@@ -289,3 +290,9 @@ def test_a_composite_that_is_spelled_as_a_custom_call():
     assert_close(hlo_call(text, X, lowerings={"my.wave": lambda x, gain: gain * x}), 3 * X)
     with pytest.raises(HloCallError, match="no rule"):
         load(text.replace("[@f]", "[@f, @f]"))
+
+
+def test_with_callers_x64_tells_each_lowering():
+    text = jax.jit(jnp.tanh).lower(1.0).as_text()
+    body = load(text, lowerings={"stablehlo.tanh": jnp.sin})._bundle.function.body
+    assert [with_callers_x64(body, x64).ops[0].get("x64") for x64 in (False, True)] == [False, True]

@@ -91,11 +91,6 @@ def test_export_with_keyword_arguments(export):
     assert_close(hlo_call(source, X, {"shift": X + 1, "scale": 3 * X}), 3 * X * X + X + 1)
 
 
-def test_export_for_several_platforms_takes_this_one(export):
-    f = lambda x: jax.lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos)
-    assert_close(hlo_call(export(f, X, platforms=("tpu", "cpu", "cuda")), X), np.sin(X))
-
-
 def test_export_with_symbolic_shapes(export):
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3"), np.float32)
     module = load(export(lambda unused, x: x.reshape(-1) * x.shape[0], spec, spec, platforms=("cpu", "cuda")))

@@ -7,7 +7,6 @@ import pytest
 from helpers import assert_close, text_of
 
 from hlocall import _pipeline, load
-from hlocall._tuning import fuse_masked_rows
 
 X = np.random.default_rng(0).standard_normal((2, 3, 3), np.float32)
 X[0, 1], X[0, :, 2], X[1, 0, 0] = -np.inf, -np.inf, -np.inf
@@ -40,7 +39,7 @@ def derivatives(f):
 @pytest.mark.parametrize("test, axis, is_protected", list(itertools.product(TESTS, [0, 1], [False, True])))
 def test_only_rows_that_are_masked_whole_are_fused_and_no_derivative_changes(test, axis, is_protected):
     module = load(text_of(masked_softmax(test, axis, is_protected), X[0]))
-    block = fuse_masked_rows(_pipeline.run_passes(module._bundle.function, [(3, 3)], module._bundle.options))
+    block = _pipeline.run_passes(module._bundle.function, [(3, 3)], module._bundle.options)
     assert ([op.name for op in block.ops] == ["hlocall.safe_softmax"]) == TESTS[test][1]
     assert_close(derivatives(module), derivatives(masked_softmax(test, axis, True)), 1e-4, 1e-5)
 

@@ -5,9 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from helpers import text_of
+from helpers import assert_close, pulled, text_of
+from passes import refined
 
 from hlocall import load
+from hlocall._tuning import share_callees
 
 X = np.ones(3, np.float32)
 
@@ -22,5 +24,18 @@ def test_a_long_callee_is_lowered_once():
     assert sines_left(jnp.tanh) == 20
 
 
-def test_it_is_inlined_where_an_idiom_spans_its_boundary():
-    assert sines_left(lambda y: 1 / (1 + y)) == 40
+def test_an_idiom_that_spans_its_boundary_is_found():
+    callee = jax.jit(lambda x: jnp.exp(-functools.reduce(lambda x, _: x + jnp.sin(x) / 99, range(9), x)))
+    module = load(text_of(lambda x: 1 / (1 + callee(x)) + 1 / (1 + callee(2 * x)), X))
+    assert pulled(module, -200 * X)[1].tolist() == [0, 0, 0]
+    assert sines_left(lambda y: 1 / (1 + y)) == 20
+
+
+def test_share_callees_shares_inside_a_shared_callee_and_only_what_is_equal():
+    inner = jax.jit(lambda x, scale: functools.reduce(lambda x, _: jnp.sin(x) * scale, range(9), x))
+    outer = jax.jit(lambda x: inner(inner(inner(x, np.float32(2)), np.float32(3)), np.float32(2)))
+    f = lambda x: outer(outer(x) + 1)
+    block = share_callees(refined(text_of(f, X)))
+    assert [op.name for op in block.ops] == ["func.call", "stablehlo.add", "func.call"]
+    assert sum(op.name == "stablehlo.sine" for op in block.walk()) == 18
+    assert_close(pulled(load(text_of(f, X)), X), pulled(f, X), 1e-3, 1e-3)
