@@ -42,7 +42,7 @@ class Pass(NamedTuple):
 
     run: Callable[..., Block]
     when: Callable[[Job], Any] = lambda job: True
-    takes: Callable[[Job], Sequence[Any]] = lambda job: ()
+    takes: Callable[[Job], Any] = lambda job: ()
 
 
 def _aligns_kinks(job: Job) -> bool:

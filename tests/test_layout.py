@@ -27,9 +27,9 @@ def test_no_layer_imports_a_later_one():
         assert used <= set(layers[: layers.index(layer) + 1]), path
 
 
-def test_private_names_of_jax_and_jaxlib_are_imported_only_by_the_compat_files():
+def test_private_names_of_jax_and_jaxlib_are_never_imported():
     users = [path.name for path in SOURCES if any(re.match(r"jax(lib)?\.(\w+\.)*_", name) for name in imports(path))]
-    assert users == ["compat.py", "jaxlib_compat.py"]
+    assert users == []  # The compat files look them up when they are first used.
 
 
 def test_the_ir_does_not_import_jax():

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import pathlib
 import re
 import runpy
@@ -48,14 +49,14 @@ def test_the_tests_verify_the_ir_after_each_pass(monkeypatch):
 
 
 def direct_tests(name):
-    """The tests that call this name and need no fixture, each with its first parameters."""
+    """The tests that call this name and need no fixture, with each choice of parameters."""
     for path in pathlib.Path(__file__).parent.glob("_*/test_*.py"):
         tests = runpy.run_path(str(path)) if f"{name}(" in path.read_text(encoding="utf-8") else {}
         for test in (x for key, x in tests.items() if key.startswith("test_") and f"{name}(" in inspect.getsource(x)):
-            marks = [mark.args for mark in getattr(test, "pytestmark", ()) if mark.name == "parametrize"]
-            first = {key: next(iter(values)) for key, values in marks}
-            if first.keys() == inspect.signature(test).parameters.keys():
-                yield functools.partial(test, **first)
+            marks = dict(mark.args for mark in getattr(test, "pytestmark", ()) if mark.name == "parametrize")
+            for values in itertools.product(*marks.values()):
+                if marks.keys() == inspect.signature(test).parameters.keys():
+                    yield functools.partial(test, **dict(zip(marks, values, strict=True)))
 
 
 @pytest.mark.parametrize("name", [row.run.__name__ for row in ROWS])

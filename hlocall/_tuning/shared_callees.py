@@ -32,7 +32,7 @@ def _shared(block: Block, depth: int) -> Block:
     alike: dict[object, list[Op]] = collections.defaultdict(list)
     for first, call in calls.items():
         alike[len(call.regions[0].args), numbers.of_region(call.regions[0], {})].append(first)
-    callees = {}
+    callees: dict[Op, Block] = {}
     for firsts in (firsts for firsts in alike.values() if len(firsts) > 1):
         callees |= dict.fromkeys(firsts, _shared(calls[firsts[0]].regions[0], depth + 1))
 
