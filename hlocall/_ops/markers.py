@@ -1,21 +1,28 @@
-"""The custom calls that `from_torch` writes where torch-mlir has no lowering, or loses a gradient rule.
+"""The custom calls that `from_torch` writes where StableHLO would lose a gradient rule, or JAX needs static sizes.
 
-Pickles hold these, so none may change its name or its meaning. Those that draw numbers are in `randomness.py`, and
-those for a custom `backward` in `_pullbacks/custom_backward.py`.
+Stored modules hold these, so none may change its name or its meaning. Those that draw numbers are in `randomness.py`,
+and those for a custom `backward` in `_pullbacks/custom_backward.py`.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy import special
 
+from hlocall._errors import ShapeError
 from hlocall._ir import Builder, Op, Trait, Value
 from hlocall._ops.custom_derivatives import differentiate_as, with_derivative_of
+from hlocall._ops.dirichlet import dirichlet_slope
 from hlocall._ops.registry import RULES, elementwise, expansion, rule
 
 _CUMULATIVE = {"sum": lax.cumsum, "product": lax.cumprod, "logsumexp": lax.cumlogsumexp, "max": lax.cummax}
+_SPECIAL = {name: getattr(special, name) for name in ("gammainc", "gammaincc", "i0e", "log_ndtr", "ndtri")}
+_SPECIAL["dirichlet_slope"] = dirichlet_slope
+_MOST_SQUARINGS = 32  # Enough for a matrix exponential up to a norm of 2 ** 33. Beyond that it is NaN.
 
 
 @elementwise("hlocall.stop_gradient", traits=Trait.FINITE_SLOPE)
@@ -94,7 +101,7 @@ def pool(builder: Builder, op: Op, operand: Value) -> Sequence[Value]:
 
 @expansion("@hlocall.function", attributes="op:word")
 def function(builder: Builder, op: Op, *operands: Value) -> Value:
-    """An elementwise op of CHLO's, which torch-mlir would expand into polynomials."""
+    """An elementwise op of CHLO's, which an exporter would expand into polynomials."""
     if f"chlo.{op['op']}" not in RULES:
         raise NotImplementedError(f"CHLO has no op {op['op']}")
     return builder.emit(f"chlo.{op['op']}", operands, operands[0].type)
@@ -125,3 +132,73 @@ def slogdet(op: Op, a: Array) -> Array:
 @rule("@hlocall.det")
 def det(op: Op, a: Array) -> Array:
     return jnp.linalg.det(a)
+
+
+@rule("@hlocall.pinv")
+def pinv(op: Op, a: Array, relative_tolerance: Array) -> Array:
+    return jnp.linalg.pinv(a, rtol=relative_tolerance)
+
+
+@rule("@hlocall.expm")
+def expm(op: Op, a: Array) -> Array:
+    return jax.scipy.linalg.expm(a, max_squarings=_MOST_SQUARINGS) if a.size else a
+
+
+@elementwise("@hlocall.special", attributes="function:word")
+def special_function(op: Op, *operands: Array) -> Array:
+    """A function that CHLO lacks, with JAX's own derivative."""
+    if op["function"] not in _SPECIAL:
+        raise NotImplementedError(f"there is no function {op['function']}")
+    return _SPECIAL[op["function"]](*operands)
+
+
+@rule("@hlocall.searchsorted", attributes="right")
+def searchsorted(op: Op, edges: Array, x: Array) -> Array:
+    """Along the last axis. `edges` is a vector, or has the leading axes of `x`."""
+
+    def search(edges: Array, x: Array) -> Array:
+        return jnp.searchsorted(edges, x, "right" if op["right"] else "left").astype(op.type.dtype)
+
+    for _ in edges.shape[:-1]:
+        search = jax.vmap(search)
+    return search(edges, x)
+
+
+@expansion("@hlocall.reshape")
+def reshape(builder: Builder, op: Op, operand: Value) -> Value:
+    """Between symbolic shapes that JAX cannot prove to be of one size."""
+    if operand.type.size != op.type.size:
+        raise ShapeError(f"With these sizes the model would make a {op.type} of a {operand.type}.")
+    return builder.emit("reshape", [operand], op.type)
+
+
+@expansion("@hlocall.slice", attributes="dimension:axis step:integer")
+def slice_along(builder: Builder, op: Op, operand: Value, start: Value) -> Value:
+    """A slice along one axis, which JAX cannot prove to be in bounds. `start` is computed from sizes alone."""
+    axis, first, rank = op["dimension"], int(start.array), len(operand.shape)
+    limit = first + max((op.type.shape[axis] - 1) * op["step"] + 1, 0)
+    if not 0 <= first <= limit <= operand.shape[axis]:
+        raise ShapeError(
+            f"With these sizes the model would read up to index {limit} on axis {axis} of a {operand.type}."
+        )
+
+    def along(value: int, others: Sequence[int]) -> tuple[int, ...]:
+        return (*others[:axis], value, *others[axis + 1 :])
+
+    bounds = {"start_indices": along(first, [0] * rank), "limit_indices": along(limit, operand.shape)}
+    return builder.emit("slice", [operand], op.type, **bounds, strides=along(op["step"], [1] * rank))
+
+
+@expansion("@hlocall.fft", attributes="kind:word")
+def fft(builder: Builder, op: Op, operand: Value) -> Value:
+    """Along the last axis, whose length may be symbolic."""
+    length = (op.type if op["kind"] == "IRFFT" else operand).shape[-1]
+    return builder.emit("fft", [operand], op.type, fft_type=op["kind"], fft_length=(length,))
+
+
+@expansion("@hlocall.ragged_dot")
+def ragged_dot(builder: Builder, op: Op, *operands: Value) -> Value:
+    """`lax.ragged_dot`, which `jax.export` would write as a dense product for every platform but a TPU."""
+    axes = {"lhs_batching": (), "rhs_batching": (), "lhs_contracting": (1,), "rhs_contracting": (1,)}
+    numbers = {f"{name}_dimensions": x for name, x in {**axes, "lhs_ragged": (0,), "rhs_group": (0,)}.items()}
+    return builder.emit("chlo.ragged_dot", operands, op.type, ragged_dot_dimension_numbers=numbers)

@@ -26,7 +26,8 @@ from hlocall._ops.opaque import opaque
 from hlocall._ops.registry import expansion, rule
 
 KEY = Type((2,), np.dtype(np.uint32))
-_DISTRIBUTIONS = {"@hlocall.uniform": "UNIFORM", "@hlocall.normal": "NORMAL"}
+_DISTRIBUTIONS = {"@hlocall.uniform": "UNIFORM", "@hlocall.normal": "NORMAL", "@hlocall.bits": "UNIFORM"}
+_SAMPLERS = "gamma", "loggamma", "poisson", "binomial"
 
 # The identity. Its effect stops `jax.checkpoint`, and loops, out of which a derivative would hoist the draw.
 _unrepeatable_p = Primitive("hlocall_unrepeatable")
@@ -52,10 +53,21 @@ def first_rng(block: Block) -> Op | None:
 
 @expansion(*_DISTRIBUTIONS)
 def draw_like(builder: Builder, op: Op, like: Value) -> Sequence[Value]:
-    """Standard draws in the type of the operand, as `from_torch` writes them."""
-    operands = *(Value.full(like.type.with_shape(()), x) for x in (0, 1)), Value.of(np.array(like.shape, np.int64))
+    """Standard draws in the type of the operand, as `from_torch` writes them. Bits are any integer but the last."""
+    bounds = 0, np.iinfo(like.type.dtype).max if op.name == "@hlocall.bits" else 1
+    operands = *(Value.full(like.type.with_shape(()), x) for x in bounds), Value.of(np.array(like.shape, np.int64))
     attributes = {"rng_distribution": _DISTRIBUTIONS[op.name]}
     return builder.add(Op("stablehlo.rng", operands, (Value(like.type),), attributes, (), op.origin))
+
+
+@rule("@hlocall.sample", attributes="distribution:word")
+def sample(op: Op, key_data: Array, *parameters: Array) -> Array:
+    """One draw from a distribution of `jax.random` for each element of the parameters."""
+    if op["distribution"] not in _SAMPLERS:
+        raise NotImplementedError(f"there is no distribution {op['distribution']}")
+    key = jax.random.wrap_key_data(jax.numpy.asarray(key_data), impl="threefry2x32")
+    dtype = np.int32 if op["distribution"] == "poisson" else op.type.dtype
+    return convert(getattr(jax.random, op["distribution"])(key, *parameters, dtype=dtype), op.type.dtype)
 
 
 def thread_rng_key(entry: Block) -> Block:
