@@ -41,6 +41,7 @@ from hlocall._ir.dataflow import Dataflow
 from hlocall._ops.contraction import dot_numbers
 from hlocall._ops.custom_derivatives import with_derivative_of
 from hlocall._ops.registry import elementwise
+from hlocall._precision.rank_thresholds import with_float32_rank_thresholds
 
 FLOAT_TYPES = [DTYPES[name] for name in ("f16", "bf16", "f32", "f64")]
 _F32, _F64 = FLOAT_TYPES[2:]
@@ -59,6 +60,7 @@ _PRODUCTS = (
     "chlo.ragged_dot",
     "@hlocall.transposed_convolution",
 )
+_READING_ANGLES = ("stablehlo.complex", "stablehlo.cosine", "stablehlo.sine", "stablehlo.tan", "chlo.tan")
 _ONLY_COPY = (
     "stablehlo.dynamic_slice",
     "stablehlo.gather",
@@ -98,7 +100,8 @@ def change_float_type(entry: Block, old: np.dtype, new: np.dtype) -> Block:
                 f"set for {old.name}.",
                 stacklevel=1,
             )
-    block, outside = _retyped(entry, inside), boundary_types(old, new)
+    block = _retyped(with_float32_rank_thresholds(entry) if old == _F64 != new else entry, inside)
+    outside = boundary_types(old, new)
     args = [Value(Type(x.shape, outside.get(x.type.dtype, x.type.dtype))) for x in entry.args]
     builder = Builder()
     builder.origin = Origin("a parameter or a result", entry.name, None)
@@ -106,7 +109,7 @@ def change_float_type(entry: Block, old: np.dtype, new: np.dtype) -> Block:
     block = builder.block(args, results, entry.name)
     masked = _masked_values(block, new)
     if new.itemsize == 2:
-        block = each_block(functools.partial(_with_narrow_products, new, masked))(block)
+        block = each_block(functools.partial(_with_narrow_products, new, masked, _precise_products(block)))(block)
     builder.ops = list(block.ops)
     dtypes = [outside.get(x.type.dtype, x.type.dtype) for x in entry.results]
     return builder.block(
@@ -142,10 +145,12 @@ def _retyped(entry: Block, types: Mapping[np.dtype, np.dtype]) -> Block:
 
 
 def _constant_in(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A finite constant stays finite, and a scalar that is not 0, such as a guard against dividing by it, stays so."""
+    """A finite constant stays finite. A scalar that is not 0, or is less than 1, stays so, as it may guard a pole."""
     if array.dtype == _F64:
         info = np.finfo(dtype)
         sizes = np.clip(abs(array), info.tiny if array.ndim == 0 else 0, info.max)
+        if array.ndim == 0 and sizes < 1:
+            sizes = min(sizes, 1 - float(info.epsneg))
         array = np.where(np.isfinite(array) & (array != 0), np.copysign(sizes, array), array)
     return np.asarray(array).astype(dtype)
 
@@ -197,7 +202,7 @@ def saturate(op: Op, x: Array) -> Array:
     return with_derivative_of(jnp.where(jnp.isinf(x), x, jnp.clip(x, -limit, limit)), x).astype(op.type.dtype)
 
 
-def _with_narrow_products(dtype: np.dtype, masked: set[Value], block: Block) -> Block:
+def _with_narrow_products(dtype: np.dtype, masked: set[Value], precise: set[Op], block: Block) -> Block:
     """Narrow values are also moved as they are, so that no weight is copied in float32 on its way to a product."""
     narrow: dict[Value, Value] = {}  # For a float32 value, the same numbers in `dtype`.
 
@@ -208,7 +213,7 @@ def _with_narrow_products(dtype: np.dtype, masked: set[Value], block: Block) -> 
         if not floats or any(x.type.dtype != _F32 for x in (*floats, *op.results)):
             return None
         only_copies = (op.has(Trait.MOVES_ELEMENTS) or op.name in _ONLY_COPY) and all(x in narrow for x in floats)
-        is_product = op.name in _PRODUCTS and not _is_plain_sum(op)
+        is_product = op.name in _PRODUCTS and op not in precise and not _is_plain_sum(op)
         if not only_copies and (not is_product or any(x in masked or _overflows(x, dtype) for x in floats)):
             return None
         operands = tuple(
@@ -222,6 +227,28 @@ def _with_narrow_products(dtype: np.dtype, masked: set[Value], block: Block) -> 
         return [inner, *(Op("stablehlo.convert", (narrow[x],), (x,), {}, (), op.origin) for x in op.results)]
 
     return remove_dead_code(rewrite(block, replace))
+
+
+def _precise_products(entry: Block) -> set[Op]:
+    """The products that stay in float32, because 16 bits would save nothing or lose what the producer asked for.
+
+    An outer product sums nothing, so it is no faster in 16 bits. The highest precision is a request if some product
+    goes without it. If all have it, it was the producer's default, and is kept only for an angle: the error of a sine
+    grows with the size of its argument.
+    """
+    products = [op for op in entry.walk() if op.name in _PRODUCTS]
+    highest = {op for op in products if "HIGHEST" in (op.get("precision_config") or ())}
+    if highest and len(highest) == len(products):
+        periodic = (x for op in entry.walk() if op.name in _READING_ANGLES for x in op.operands)
+        angles = Dataflow(entry).backward(periodic, lambda op, x, y: x.is_floating and op.name not in _PRODUCTS)
+        highest = {op for op in highest if op.results[0] in angles}
+    return highest | set(filter(_is_outer_product, products))
+
+
+def _is_outer_product(op: Op) -> bool:
+    if op.name != "stablehlo.dot_general":
+        return False
+    return all(op.operands[0].shape[axis] == 1 for axis in dot_numbers(op["dot_dimension_numbers"])[0][0])
 
 
 def _is_plain_sum(op: Op) -> bool:

@@ -71,6 +71,50 @@ def test_a_float64_module_needs_no_float64_and_keeps_its_guards():
     assert np.isfinite(module(X)).all() and np.isfinite(module(X + 20)).all()
 
 
+RANK_ONE = np.outer([1, 2, 3], [1, 2, 3]) / 7
+WITH_THRESHOLDS = {
+    "pinv": jnp.linalg.pinv,
+    "hermitian": lambda a: jnp.linalg.pinv(a, hermitian=True),
+    "a tolerance of its own": lambda a: jnp.linalg.pinv(a, rtol=1e-12),
+    "a batch": lambda a: jnp.linalg.pinv(jnp.stack([a, 1000 * a])),
+    "lstsq": lambda a: jnp.linalg.lstsq(a, jnp.ones(3))[0],
+    "rank": jnp.linalg.matrix_rank,
+}
+
+
+@pytest.mark.parametrize("name", WITH_THRESHOLDS)
+def test_in_float32_rounding_is_not_taken_for_a_singular_value(name):
+    f, matrices = WITH_THRESHOLDS[name], [RANK_ONE, RANK_ONE + np.diag([0, 0.5, 0.5])]
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        module, want = load(text_of(f, RANK_ONE)).astype(np.float32), list(map(f, matrices))
+    assert_close([module(np.float32(a)) for a in matrices], want, 1e-3, 1e-4)
+
+
+def test_in_float32_a_probability_is_still_clipped_short_of_one():
+    with jax.enable_x64(True):
+        module = load(text_of(lambda p: jnp.log1p(-jnp.minimum(p, 1 - 1e-15)), np.float64(1)))
+    assert -40 < module.astype(np.float32)(1.0) < -15
+
+
+PLACES = np.arange(2040, 2048, dtype=np.float32)[:, None] * np.float32([1, 0.5])
+
+
+@pytest.mark.parametrize(
+    "default, f",
+    [
+        ("default", lambda x: x * jnp.cos(jnp.matmul(PLACES[:, :1], W[:1]))),
+        ("highest", lambda x: (x @ W) * jnp.cos(1 + jnp.matmul(PLACES, W[:2]))),
+        ("default", lambda x: x @ W + (jnp.matmul(PLACES, W[:2], precision="highest") - PLACES @ W[:2])),
+    ],
+    ids=["an outer product", "an angle", "one among others"],
+)
+def test_in_16_bits_a_product_that_needs_its_digits_keeps_them(default, f):
+    x = np.ones((8, 8), np.float32)
+    with jax.default_matmul_precision(default):
+        module = load(text_of(f, x)).astype(jnp.bfloat16)
+        assert_close(module(x.astype(jnp.bfloat16)), f(x), 0.02, 0.02)
+
+
 def test_a_pullback_changes_its_type_too():
     f = lambda w, x: jnp.tanh(lax.stop_gradient(x @ w) @ w)
     module = pickle.loads(pickle.dumps(load(export(f, W, X, vjp=True)).astype(jnp.bfloat16)))
