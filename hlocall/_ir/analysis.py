@@ -42,6 +42,18 @@ def backward_slice(
     return reachable(producers(values), lambda op: producers(op.uses))
 
 
+def dependent_slice(
+    sources: Iterable[Value], roots: Iterable[Value], definitions: Mapping[Value, Op]
+) -> tuple[Op, ...]:
+    """The ops on the way from any of the sources to any of the roots, in an order in which they can run."""
+    ops, reached = [], set(sources)
+    for op in backward_slice(roots, definitions):
+        if not reached.isdisjoint(op.uses):
+            ops.append(op)
+            reached.update(op.results)
+    return tuple(ops)
+
+
 def remove_dead_code(block: Block) -> Block:
     """The block without the ops that its results do not depend on."""
     live = set(backward_slice(block.results, block.definitions))

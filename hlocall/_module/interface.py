@@ -14,12 +14,13 @@ from hlocall._errors import BindingError
 from hlocall._ir import Path
 from hlocall._module.conditions import Term, check
 from hlocall._module.signature import dotted
-from hlocall._module.trees import opened
+from hlocall._module.trees import attributes_of, opened
 from hlocall._reading.names import tree_keys
 
 # A template is ("result", index), ("constant", value), ("tuple" or "list", parts), ("dict", keys, parts), or
 # ("namedtuple", (name, fields), parts).
 Template = tuple[Any, ...]
+PLAIN = (bool, int, float, complex, str, type(None))  # The types of a constant, and of an argument that is fixed.
 
 
 class Interface(NamedTuple):
@@ -62,7 +63,9 @@ class Interface(NamedTuple):
             return None
 
         inputs = {name: x for name, x in named.items() if name not in ("params", "buffers")}
-        return named | jax.tree.map_with_path(unless_fixed, opened((inputs,))[0]) if fixed else named
+        if not fixed and all(hasattr(x, "shape") for x in jax.tree.leaves(inputs)):
+            return named
+        return named | jax.tree.map_with_path(unless_fixed, _with_objects_opened(inputs))
 
     def check_sizes(self, shapes: Sequence[Sequence[int]]) -> None:
         shape = {dotted((root, *keys)): x for (root, keys), x in zip(self.paths, shapes, strict=True)}
@@ -70,6 +73,17 @@ class Interface(NamedTuple):
 
     def returned(self, results: Sequence[Any], buffers: Any) -> tuple[Any, dict[str, Any]]:
         return _filled(self.outputs, results), {**buffers, **{name: results[i] for name, i in self.updates}}
+
+
+def _with_objects_opened(tree: Any, outer: tuple[int, ...] = ()) -> Any:
+    """An object, such as a cache, becomes a dict of those of its attributes that are arrays or plain values."""
+
+    def open_leaf(leaf: Any) -> Any:
+        if id(leaf) not in outer and (attributes := attributes_of(leaf)):
+            return _with_objects_opened(attributes, (*outer, id(leaf)))
+        return leaf if not outer or hasattr(leaf, "shape") or isinstance(leaf, PLAIN) else None
+
+    return jax.tree.map(open_leaf, opened((tree,))[0])
 
 
 def _filled(template: Template, results: Sequence[Any]) -> Any:

@@ -1,8 +1,12 @@
 """Opens arguments down to their leaves."""
 
 import collections
+import copyreg
+import enum
+import logging
 import re
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -71,6 +75,14 @@ def array_number(key: object) -> int | None:
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def attributes_of(x: Any) -> dict[str, Any] | None:
+    """The attributes of an object that only holds data, such as a cache. None for anything else."""
+    if hasattr(x, "__array__") or callable(x) or isinstance(x, enum.Enum | ModuleType | logging.Logger):
+        return None
+    slots = {name: getattr(x, name) for name in copyreg._slotnames(type(x)) if hasattr(x, name)}  # type: ignore[attr-defined]
+    return {**getattr(x, "__dict__", {}), **slots} or None
 
 
 def opened(args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from hlocall._errors import UnsupportedError
-from hlocall._ir import Block, Builder, Op, Value, backward_slice
+from hlocall._ir import Block, Builder, Op, Value, dependent_slice
 from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.linear_map import from_transpose
 from hlocall._jax.utils import marked
@@ -33,12 +33,7 @@ def cotangent(builder: Builder, op: Op, like: Value) -> Value:
 @expansion("@hlocall.backward", attributes="function")
 def backward(builder: Builder, op: Op, value: Value, cotangent: Value, *pairs: Value) -> Sequence[Value]:
     inputs, gradients = pairs[::2], pairs[1::2]
-    ops, reached = [], {cotangent}
-    for inner in backward_slice(gradients, builder.definitions):
-        if not reached.isdisjoint(inner.uses):
-            ops.append(inner)
-            reached.update(inner.results)
-    region = Block((cotangent,), tuple(ops), gradients)
+    region = Block((cotangent,), dependent_slice([cotangent], gradients, builder.definitions), gradients)
     return builder.add(
         Op("hlocall.custom_backward", (value, *inputs), (Value(value.type),), op.attributes, (region,), op.origin)
     )

@@ -1,1 +1,1 @@
-"""The way in from PyTorch. `api.py` needs neither PyTorch nor torch-mlir, and `importing.py` shows the whole way."""
+"""The way in from PyTorch. `api.py` does not need PyTorch, and `importing.py` shows the whole way."""

@@ -1,88 +1,159 @@
-"""Runs `torch.export`, keeping or refusing the gradient rules that it would drop."""
+"""Runs `torch.export` on a model, as a function from its weights and inputs to a flat list of tensors.
 
-import contextlib
-import traceback
-from collections.abc import Iterator
+The model is no part of what is exported. Traced tensors take the places of its weights for one call, and a `Recorder`
+keeps the gradient rules. Afterwards the model is put back as it was.
+"""
+
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch import Tensor
 
-from hlocall._errors import HloCallError, UnsupportedError
-from hlocall._module.interface import Template
-from hlocall._torch import custom_functions
-from hlocall._torch.blame import explain, line_of
-from hlocall._torch.examples import Example, template_of
+from hlocall._errors import UnsupportedError
+from hlocall._module.interface import PLAIN, Template
+from hlocall._module.signature import dotted
+from hlocall._torch import aten, sizes, state
+from hlocall._torch.attributes import Snapshot
+from hlocall._torch.blame import explained, refusal
+from hlocall._torch.examples import Example
+from hlocall._torch.recorder import NO_HOOKS, Recorder
+from hlocall._torch.structures import Keys, leaves_of, template_of
+from hlocall._torch.tape import Tape, autograd_nodes, is_inexact, on_real_tensors, storage, unobserved, unrecorded
+from hlocall._torch.weights import Installed, check_tensor
 
-_NO_HOOKS = "A hook cannot be carried over to JAX. Remove it, or write it as a torch.autograd.Function."
+
+@dataclasses.dataclass
+class Capture:
+    """The program gives the outputs, then each buffer as the call leaves it, and then the tensors of `unwritable`."""
+
+    program: torch.export.ExportedProgram
+    outputs: Template
+    output_count: int
+    unwritable: list[str]  # For each input or constant that must come out as it went in, the error if it does not.
+    questions: list[Any]  # What the model's own code asked about dynamic sizes, as true SymPy relations.
 
 
-def capture(
-    model: torch.nn.Module, example: Example, dynamic_shapes: Any
-) -> tuple[torch.export.ExportedProgram, Template]:
-    """The program, whose outputs are a flat list of tensors, and the structure that the model gave them."""
-    _refuse_hooks(model)
-    templates = []
+def capture(example: Example, dynamic_shapes: Sequence[Any]) -> Capture:
+    """`dynamic_shapes` has an entry for each of the example's inputs."""
+    _refuse_hooks(example.model)
+    traces = []
 
-    def flatten(module: Any, args: Any, outputs: Any) -> list[torch.Tensor]:
-        templates.append(template_of(outputs, tensors := list[torch.Tensor]()))
-        return tensors
+    class Flat(torch.nn.Module):
+        def forward(self, weights: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+            traces.append(trace := _Trace(example, weights, inputs))
+            return trace.run()
 
     # Export would take one tensor that is given twice for one input, and would assume the example's strides.
-    copies = [x.detach().clone(memory_format=torch.contiguous_format) for x in example.tensors.values()]
-    try:
-        with model.register_forward_hook(flatten), _keeping_gradient_rules():
-            program = torch.export.export(
-                model, *example.with_tensors(copies), dynamic_shapes=dynamic_shapes, strict=False
+    inputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in example.inputs.values()]
+    weights = [x.clone() if x.is_inference() else x.detach() for x in example.weights.tensors.values()]
+    shapes = ([None] * len(weights), list(dynamic_shapes)) if any(dynamic_shapes) else None
+    with explained(f"torch.export cannot trace {example.name}."):
+        program = torch.export.export(Flat(), (weights, inputs), dynamic_shapes=shapes, strict=False)
+    trace = traces[-1]
+    return Capture(program, trace.outputs, trace.output_count, trace.unwritable, trace.questions)
+
+
+class _Trace:
+    """One run of the model under the tracer."""
+
+    def __init__(self, example: Example, weights: list[Tensor], inputs: list[Tensor]) -> None:
+        self._example, self._weights, self._inputs = example, weights, inputs
+        self._tape, self._original = Tape(), Snapshot(example.model, example.function)
+        self._names = {id(place.tensor): place.name for place in self._original.tensors()}
+        self._recorder = Recorder(self._tape, self._stand_in)
+        self._constants: dict[int, tuple[str, Tensor]] = {}  # By the id of a real tensor, an error and a traced copy.
+        self.questions: list[Any] = []
+        with unrecorded():
+            for (root, *_), x in zip(example.tensors, (*weights, *inputs), strict=True):
+                x.requires_grad_(is_inexact(x))
+                x._is_param = root == "params"  # This is how `isinstance` knows a fake `nn.Parameter`.
+
+    def run(self) -> list[Tensor]:
+        roots = self._example.model, self._example.function
+        try:
+            with state.refusing_other_draws(self._tape), sizes.recording_questions(self._inputs, self.questions):
+                with self._recorder:
+                    self._installed = Installed(self._example.weights, self._original, self._weights)
+                    self._installed.copy_buffers()
+                before = Snapshot(*roots)
+                results = self._call()
+                unwritable = [*self._written_inputs.items(), *self._constants.values()]
+                if changes := before.changes():
+                    inputs = list(map(self._tape.node, self._inputs))
+                    places = [(x, self._tape.place(x)) for x in (*results, *(x for _, x in unwritable))]
+                    state.check_second_call(self._tape, roots, changes, inputs, results, self._call_again)
+                    for x, place in places:
+                        self._tape.move(x, place)
+        finally:
+            self._original.restore()
+        self.unwritable = [error for error, _ in unwritable]
+        return [*results, *(x for _, x in unwritable)]
+
+    def _call(self) -> list[Tensor]:
+        """The outputs and the buffers. The model gets copies, so that the program writes to none of its arguments."""
+        with aten.WholeOps(), self._recorder:
+            arguments = self._example.arguments([x.clone() for x in self._inputs])
+            given, outputs = dict(leaves_of(arguments)), list[Tensor]()
+            self.outputs = template_of(self._example.call(arguments), outputs)
+            buffers = self._installed.take_buffers()
+        self.output_count = len(outputs)
+        with unobserved():
+            self._written_inputs = _lost_writes(given, dict(leaves_of(arguments)), outputs, self._recorder.overwritten)
+        return self._recorder.finish([*outputs, *buffers])
+
+    def _call_again(self) -> list[Tensor]:
+        with self._recorder:
+            self._installed.copy_buffers()
+        return self._call()
+
+    def _stand_in(self, x: Tensor) -> Tensor:
+        """The traced tensor for a real one: a weight that the model holds in a tuple or a global, or a constant."""
+        if id(x) in self._constants:
+            return self._constants[id(x)][1]
+        name = self._names.get(id(x), "a constant tensor")
+        if (weight := self._installed.stand_in(x, name)) is not None:
+            return weight
+        with on_real_tensors():
+            check_tensor(x, name)
+            sources = [node.variable for node in autograd_nodes([x]) if hasattr(node, "variable")]
+            if any(self._example.weights.find(source, name) for source in sources):
+                raise refusal(f"{name} was computed from a parameter, and would not follow it. Compute it in forward.")
+        error = f"The model writes to {name}, which the module would lose. Make that a buffer, with register_buffer."
+        self._constants[id(x)] = error, x.clone()
+        return self._constants[id(x)][1]
+
+
+def _lost_writes(
+    before: dict[Keys, Any], after: dict[Keys, Any], outputs: list[Tensor], overwritten: set[Any]
+) -> dict[str, Tensor]:
+    """The inputs in which a write would be lost, each by its error. One that the model returns loses nothing."""
+
+    def error(keys: Keys) -> str:
+        return (
+            f"The model changes its argument {dotted(keys)} in place, which a JAX function cannot do. Return the "
+            "argument too, or have the model work on a clone of it."
+        )
+
+    returned = set(map(id, outputs))
+    tensors = [{keys for keys, x in leaves.items() if isinstance(x, Tensor)} for leaves in (before, after)]
+    for keys, x in after.items():
+        if isinstance(x, Tensor) and x is not before.get(keys) and id(x) not in returned:
+            raise UnsupportedError(error(keys))
+        # What comes out could be given to the next call, which would take it for the example's number again.
+        if tensors[0] == tensors[1] and isinstance(x, (torch.SymInt, *PLAIN)) and repr(x) != repr(before.get(keys)):
+            raise UnsupportedError(
+                f"The model changes {dotted(keys)} in its argument. That is no tensor, so the module would take it "
+                f"for {before.get(keys)!r} in every call. Keep it in a tensor."
             )
-    except (HloCallError, TimeoutError):
-        raise
-    except Exception as error:
-        raise UnsupportedError(f"torch.export cannot trace {type(model).__name__}. {explain(error)}") from error
-    return program, templates[-1]
-
-
-def _current_line() -> str:
-    return line_of("".join(traceback.format_stack()))
+    kept = (keys for keys in before if keys in tensors[0] and after.get(keys) is before[keys])
+    return {
+        error(k): before[k] for k in kept if id(before[k]) not in returned and storage(before[k]) not in overwritten
+    }
 
 
 def _refuse_hooks(model: torch.nn.Module) -> None:
     for name, part in (*model.named_modules(), *model.named_parameters()):
         if getattr(part, "_backward_hooks", None) or getattr(part, "_backward_pre_hooks", None):
-            raise UnsupportedError(f"{name or 'The model'} has a backward hook. {_NO_HOOKS}")
-
-
-@contextlib.contextmanager
-def _keeping_gradient_rules() -> Iterator[None]:
-    def register_hook(tensor: torch.Tensor, hook: Any) -> None:
-        raise UnsupportedError(f"The model calls register_hook. {_NO_HOOKS}{_current_line()}")
-
-    # Export records `no_grad`, but not `inference_mode`.
-    def enter(mode: Any) -> None:
-        mode.was_enabled = torch.is_grad_enabled()
-        torch.set_grad_enabled(mode.was_enabled and not mode.mode)
-
-    def leave(mode: Any, *error: Any) -> None:
-        torch.set_grad_enabled(mode.was_enabled)
-
-    with (
-        # `Function.apply` ends in this one, even where the model took a reference to it earlier.
-        mock.patch.object(torch.autograd.function._SingleLevelFunction, "apply", classmethod(custom_functions.apply)),
-        mock.patch.object(torch.Tensor, "register_hook", register_hook),
-        mock.patch.multiple(torch.inference_mode, __enter__=enter, __exit__=leave),
-        _DataAsDetach(),
-    ):
-        yield
-
-
-class _DataAsDetach(torch.overrides.TorchFunctionMode):
-    """Export loses track of a tensor's `data`, whether that is read or set."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__self__", None) is not torch.Tensor.data or get_proxy_mode() is None:
-            return function(*args, **kwargs or {})
-        if function.__name__ == "__get__":
-            return args[0].detach()
-        # Writing to the tensor in its place would also change its views, which keep the old memory.
-        raise UnsupportedError(f"The model sets a tensor's data. Write to it with `x.data.copy_(y)`.{_current_line()}")
+            raise UnsupportedError(f"{name or 'The model'} has a backward hook.", NO_HOOKS)

@@ -1,83 +1,129 @@
-"""Traces a `torch.autograd.Function` together with its `backward`. `_pullbacks/custom_backward.py` is the JAX side."""
+"""Traces the `backward` of each `torch.autograd.Function` and custom op, which `torch.export` would drop.
 
+    y = F.apply(x)   ->   c = cotangent(y); g = F.backward(c); y = backward(y, c, x, g)
+
+PyTorch has no hook for `apply`. But every float input of the trace requires a gradient, so each Function leaves its
+node on its outputs as their `grad_fn`. That node has the saved tensors, and edges that lead to the inputs.
+"""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch._library.custom_ops import OPDEFS
 
-from hlocall._errors import HloCallError, UnsupportedError
-from hlocall._torch.blame import explain
-from hlocall._torch.markers import emit
+from hlocall._errors import UnsupportedError
+from hlocall._torch import markers
+from hlocall._torch.blame import explained
+from hlocall._torch.tape import Tape, autograd_nodes, grad_fn, unobserved
 
-
-class _Context(torch.autograd.function.FunctionCtx):
-    non_differentiable: tuple[Tensor, ...] = ()
-    dirty_tensors: tuple[Tensor, ...] = ()
-    to_save: tuple[Tensor, ...] = ()
-
-    def __init__(self, args: tuple[Any, ...]) -> None:
-        self.needs_input_grad = tuple(map(_is_float, args))
-
-    @property
-    def saved_tensors(self) -> tuple[Tensor, ...]:
-        return self.to_save
+_CUSTOM_OP = "GeneratedBackwardFor_"
 
 
-def _is_float(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point()
+class CustomFunctions:
+    def __init__(self, tape: Tape, recording: AbstractContextManager[Any]) -> None:
+        self._tape, self._recording = tape, recording
+        self._done: dict[Any, set[int]] = {}  # For each node, the outputs that its backward was given cotangents for.
+
+    def carry_over(self, tensors: Iterable[Tensor]) -> None:
+        """Trace the backward of each Function that gave one of these tensors, unless that is done."""
+        outputs: dict[Any, dict[int, Tensor]] = {}
+        with unobserved():
+            for y in tensors:
+                if has_own_rule(node := grad_fn(y)):
+                    outputs.setdefault(node, {}).setdefault(y.output_nr, y)
+        for node in sorted(outputs, key=lambda node: node._sequence_nr()):
+            if node not in self._done:
+                self._done[node] = set(outputs[node])
+                failure = f"{name_of(node)} cannot be carried over, as its backward does more than call PyTorch's ops."
+                with explained(failure):
+                    self._trace_backward(node, dict(sorted(outputs[node].items())))
+            elif not outputs[node].keys() <= self._done[node]:
+                raise _not_seen(node)
+
+    def check_none_is_lost(self, results: Iterable[Tensor]) -> None:
+        with unobserved():
+            for node in autograd_nodes(results):
+                if has_own_rule(node) and node not in self._done:
+                    raise _not_seen(node)
+
+    def _trace_backward(self, node: Any, outputs: dict[int, Tensor]) -> None:
+        with unobserved():
+            inputs = [self._tape.tensor_at(edge) for edge in node.next_functions if edge[0] is not None]
+        if any(x is None for x in inputs) or len(inputs) != sum(node.needs_input_grad):
+            raise _not_seen(node)
+        self.carry_over(inputs)
+        values = list(outputs.values())
+
+        def parts(whole: Tensor) -> dict[int, Tensor]:
+            pieces = [whole] if len(values) == 1 else whole.split([y.numel() for y in values])
+            return {i: _cast(x.reshape(y.shape), y).clone() for x, (i, y) in zip(pieces, outputs.items(), strict=True)}
+
+        with self._recording:
+            # A backward need not be linear, so it gets all of its cotangents at once, as the parts of one.
+            value = values[0] if len(values) == 1 else torch.cat([y.reshape(-1) for y in values])
+            cotangent = markers.cotangent(value.detach())
+            given = parts(cotangent.conj_physical() if cotangent.is_complex() else cotangent)
+            with _without_autocast(value.device.type):
+                found = node.apply(
+                    *(given[i] if i in given else _zeros(node, i) for i in range(len(node._input_metadata)))
+                )
+            found = found if isinstance(found, tuple | list) else [found]
+            gradients = [x for x, is_needed in zip(found, node.needs_input_grad, strict=False) if is_needed]
+            pairs = [(x, g) for x, g in zip(inputs, gradients, strict=True) if g is not None]
+            gradients = [_cast(g.sum_to_size(x.shape), x) for x, g in pairs]
+            marked = markers.backward(value, cotangent, [x for x, _ in pairs], gradients, name_of(node))
+            replacements = {0: marked} if len(values) == 1 else parts(marked)
+        for y, new in zip(values, replacements.values(), strict=True):
+            if any(y is x for x in inputs):  # It was marked dirty, and other tensors may share its memory.
+                copy = self._tape.tracer.create_proxy(
+                    "call_function", torch.ops.aten.copy_.default, (self._tape.node(y), self._tape.node(new)), {}
+                )
+                copy.node.meta["val"] = self._tape.node(y).meta["val"]
+            else:
+                self._tape.move(y, self._tape.place(new))
 
 
-def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for `Function.apply`."""
-    if function is torch.utils.checkpoint.CheckpointFunction:  # It changes no gradient.
-        return args[0](*args[2:])
-    if function.__name__.startswith("GeneratedBackwardFor"):  # A library's op stays whole, to be decomposed or refused.
-        return super(torch.autograd.function._SingleLevelFunction, function).apply(*args, **kwargs)
-    try:
-        return _with_backward(function, args, kwargs)
-    except (HloCallError, TimeoutError):
-        raise
-    except Exception as error:
-        raise UnsupportedError(
-            f"The autograd.Function {function.__name__} cannot be carried over, as its forward or backward does more "
-            f"than call PyTorch's ops. {explain(error)}"
-        ) from error
+def has_own_rule(node: Any) -> bool:
+    """Whether a node of autograd's has a backward that may differ from the derivative of the ops that were traced."""
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return False
+    function = node._forward_cls
+    if function.__name__.startswith(_CUSTOM_OP):
+        return not any(_generated_name(op) == function.__name__ and not op._backward_fn for op in OPDEFS.values())
+    is_control_flow = function.__module__.startswith("torch._higher_order_ops")
+    return not is_control_flow and function is not torch.utils.checkpoint.CheckpointFunction
 
 
-def _with_backward(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    context = _Context((*args, *kwargs.values()))
-    inputs = [x.clone() if _is_float(x) else None for x in (*args, *kwargs.values())]  # Forward may write to one.
-    with torch.no_grad():
-        if function.setup_context is torch.autograd.Function.setup_context:
-            result = function.forward(context, *args, **kwargs)
-        else:
-            result = function.forward(*args, **kwargs)
-            function.setup_context(context, (*args, *kwargs.values()), result)
-    outputs = list(result) if isinstance(result, tuple) else [result]
-    moving = [i for i, y in enumerate(outputs) if _is_float(y) and not any(y is x for x in context.non_differentiable)]
-    if not torch.is_grad_enabled() or not moving or not any(context.needs_input_grad):
-        return result
+def name_of(node: Any) -> str:
+    return node._forward_cls.__name__.removeprefix(_CUSTOM_OP).removesuffix("_default")
 
-    # A backward need not be linear, so it gets all of its cotangents at once, as the parts of one.
-    values = [outputs[i] for i in moving]
-    value = values[0] if len(values) == 1 else torch.cat([y.reshape(-1) for y in values])
-    cotangent = emit("@hlocall.cotangent", value)
 
-    def parts(whole: Tensor) -> dict[int, Tensor]:
-        pieces = [whole] if len(values) == 1 else whole.split([y.numel() for y in values])
-        return {i: x.reshape(y.shape).to(y.dtype).clone() for i, x, y in zip(moving, pieces, values, strict=True)}
+def _generated_name(definition: Any) -> str:
+    return f"{_CUSTOM_OP}{definition._namespace}_{definition._name}_default"
 
-    given = {i: torch.zeros_like(y) for i, y in enumerate(outputs) if isinstance(y, Tensor)} | parts(cotangent)
-    backward = function.vjp if function.backward is torch.autograd.Function.backward else function.backward
-    gradients = backward(context, *map(given.get, range(len(outputs))))
-    gradients = gradients if isinstance(gradients, tuple | list) else [gradients]
-    pairs = [
-        part
-        for x, gradient in zip(inputs, gradients, strict=False)
-        if x is not None and gradient is not None
-        for part in (x, gradient.sum_to_size(x.shape).to(x.dtype))
-    ]
-    for i, y in parts(emit("@hlocall.backward", value, cotangent, *pairs, function=function.__name__)).items():
-        outputs[i] = outputs[i].copy_(y) if any(outputs[i] is x for x in context.dirty_tensors) else y
-    return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+def _not_seen(node: Any) -> UnsupportedError:
+    return UnsupportedError(
+        f"The backward of the autograd.Function {name_of(node)} cannot be carried over from where it is called. Call "
+        "it in the model's own code, outside torch.func's transforms."
+    )
+
+
+def _cast(x: Tensor, like: Tensor) -> Tensor:
+    return (x.real if x.is_complex() and not like.is_complex() else x).to(like.dtype)
+
+
+def _zeros(node: Any, index: int) -> Tensor:
+    """The cotangent of an output that is unused, or that has no gradient."""
+    metadata = node._input_metadata[index]
+    return torch.zeros(metadata.shape, dtype=metadata.dtype) if metadata.shape else torch.zeros(())
+
+
+def _without_autocast(device: str) -> AbstractContextManager[Any]:
+    """A backward pass runs after the model's `autocast` has ended."""
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else nullcontext()

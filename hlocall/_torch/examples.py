@@ -1,72 +1,100 @@
-"""The arguments that a model is traced on, and the structure of what it returns."""
+"""What is imported: a function, the model whose weights it uses, and the arguments that it is traced on."""
 
-import dataclasses
+import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from hlocall._errors import BindingError
-from hlocall._module.interface import Template
+from hlocall._errors import BindingError, UnsupportedError
+from hlocall._module.interface import PLAIN
 from hlocall._module.signature import dotted
+from hlocall._torch.structures import Keys, is_container, leaves_of, parts_of, rebuilt, tensors_of
+from hlocall._torch.weights import Weights, check_tensor
 
-_PLAIN = (bool, int, float, complex, str, type(None))
+_RESERVED = ("params", "buffers", "rng")  # The module's own arguments.
+_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
 class Example:
-    def __init__(self, model: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> None:
-        args, kwargs = (args,) if isinstance(args, torch.Tensor) else args, dict(kwargs or {})
+    def __init__(self, function: Any, args: Any, kwargs: Mapping[str, Any] | None) -> None:
+        self.function = function.module() if isinstance(function, torch.export.ExportedProgram) else function
+        self.model = _model_of(self.function)
+        self.name = getattr(self.function, "__qualname__", type(self.function).__name__)
+        args, self.kwargs = (args,) if isinstance(args, torch.Tensor) else args, dict(kwargs or {})
         if not isinstance(args, tuple | list):
             raise BindingError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}.")
-        signature = inspect.signature(model.forward)
+        self.args = tuple(args)
+        self.signature = _signature_of(self.function)
         try:
-            signature.bind(*args, **kwargs)
+            self.signature.bind(*args, **self.kwargs)
         except TypeError as error:
-            raise BindingError(f"The example does not fit {type(model).__name__}.forward: {error}.") from None
+            raise BindingError(f"The example does not fit {self.name}: {error}.") from None
         kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-        names = [name for name, parameter in signature.parameters.items() if parameter.kind in kinds]
-        self.positional = (*names, *(f"args_{i}" for i in range(len(args) - len(names))))
-        # The module's own arguments have these names.
-        self.positional = tuple(name + "_" * (name in ("params", "buffers", "rng")) for name in self.positional)
-        if taken := {"params", "buffers", "rng"}.intersection(kwargs):
+        names = [name for name, parameter in self.signature.parameters.items() if parameter.kind in kinds]
+        names += [f"args_{i}" for i in range(len(args) - len(names))]
+        self.positional = tuple(name + "_" * (name in _RESERVED) for name in names)
+        if taken := set(_RESERVED).intersection(self.kwargs):
             raise BindingError(f"The module has its own argument {taken.pop()}. Give the model's by position.")
-        self.args, self.kwargs = tuple(args), kwargs
-        leaves = pytree.tree_flatten_with_path(dict(zip(self.positional, args, strict=False)) | kwargs)[0]
-        named = {(path[0].key, tuple(map(_key, path[1:]))): x for path, x in leaves}
-        self.tensors = {path: x for path, x in named.items() if isinstance(x, torch.Tensor)}
-        others = {dotted((root, *keys)): x for (root, keys), x in named.items() if not isinstance(x, torch.Tensor)}
-        for name, x in others.items():
-            if not isinstance(x, _PLAIN):
-                raise BindingError(
-                    f"The example's {name} is a {type(x).__name__}. Give a tensor, a number or a string."
-                )
-        self.fixed = tuple((name, x) for name, x in others.items() if x is not None)
+        self.named = dict(zip(self.positional, args, strict=False)) | self.kwargs
+        _check_leaves(self.named, ())
+        self.inputs = tensors_of(self.named)
+        for keys, x in self.inputs.items():
+            check_tensor(x, dotted(keys))
+        self.fixed = tuple(
+            (dotted(keys), x) for keys, x in leaves_of(self.named) if isinstance(x, PLAIN) and x is not None
+        )
+        self.weights = Weights(self.model)
 
-    def with_tensors(self, tensors: list[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        rest = iter(tensors)
-        return pytree.tree_map_only(torch.Tensor, lambda _: next(rest), (self.args, self.kwargs))
+    @property
+    def tensors(self) -> dict[Keys, torch.Tensor]:
+        """The module's parameters, by their paths."""
+        return self.weights.tensors | self.inputs
+
+    def arguments(self, inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
+        """A copy of the example's arguments, by name, that holds these tensors."""
+        return rebuilt(self.named, iter(inputs).__next__)
+
+    def call(self, arguments: dict[str, Any]) -> Any:
+        values = list(arguments.values())
+        return self.function(*values[: len(self.args)], **dict(zip(self.kwargs, values[len(self.args) :], strict=True)))
 
 
-def _key(entry: Any) -> str | int:
-    return next(getattr(entry, field) for field in ("key", "idx", "name") if hasattr(entry, field))
+def _model_of(function: Any) -> torch.nn.Module:
+    """The module itself, the owner of a method, or an empty module for a plain function."""
+    if not callable(function) or isinstance(function, type):
+        raise BindingError(
+            f"from_torch takes a torch.nn.Module, a method or a function, not a {type(function).__name__}."
+        )
+    while isinstance(function, functools.partial):
+        function = function.func
+    model = getattr(function, "__self__", function)
+    parts = model.named_modules() if isinstance(model, torch.nn.Module) else [("", function)]
+    for name, part in parts:
+        if isinstance(part, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.ScriptMethod):
+            raise UnsupportedError(
+                f"{name or 'The model'} is TorchScript, which cannot be imported. Use the Python module from which it "
+                "was made, with the same weights: model.load_state_dict(scripted.state_dict())."
+            )
+    return model if isinstance(model, torch.nn.Module) else torch.nn.Module()
 
 
-def template_of(outputs: Any, tensors: list[torch.Tensor]) -> Template:
-    """The structure of a model's outputs. Their tensors are added to the list. Any other object becomes None."""
-    if isinstance(outputs, torch.SymInt):
-        outputs = torch.scalar_tensor(outputs, dtype=torch.int64)
-    if isinstance(outputs, torch.Tensor):
-        tensors.append(outputs)
-        return "result", len(tensors) - 1
-    if dataclasses.is_dataclass(outputs) and not isinstance(outputs, Mapping):
-        outputs = {field.name: getattr(outputs, field.name) for field in dataclasses.fields(outputs)}
-    if isinstance(outputs, Mapping):
-        return "dict", tuple(outputs), tuple(template_of(x, tensors) for x in outputs.values())
-    if not isinstance(outputs, tuple | list):
-        return "constant", outputs if type(outputs) in _PLAIN else None
-    parts = tuple(template_of(x, tensors) for x in outputs)
-    if fields := getattr(outputs, "__match_args__", None):  # PyTorch's own named tuples have no `_fields`.
-        return "namedtuple", (type(outputs).__name__, tuple(fields)), parts
-    return "list" if isinstance(outputs, list) else "tuple", parts
+def _signature_of(function: Any) -> inspect.Signature:
+    try:
+        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    except ValueError:  # One of PyTorch's built-in functions.
+        return _ANY_ARGUMENTS
+
+
+def _check_leaves(x: Any, keys: Keys) -> None:
+    if isinstance(x, torch.nn.utils.rnn.PackedSequence):
+        raise UnsupportedError(
+            f"{dotted(keys)} is a packed sequence, whose sizes depend on data. Give the padded batch and the lengths."
+        )
+    if hasattr(x, "__array__") and not isinstance(x, (torch.Tensor, *PLAIN)):
+        raise BindingError(
+            f"The example's {dotted(keys)} is a {type(x).__name__}. Give a tensor, a number or a string."
+        )
+    for key, part in (parts_of(x) or {}).items() if is_container(x) else ():
+        _check_leaves(part, (*keys, key))

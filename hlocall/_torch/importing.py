@@ -1,10 +1,11 @@
 """The whole way of a PyTorch model.
 
-    model --capture--> ExportedProgram --stop_gradients, decompose--> Graph --lower--> StableHLO --load--> Module
+    model --capture--> ExportedProgram --decompose--> Graph --evaluate in JAX--> StableHLO --load--> Module
 
 The weights are the graph's inputs all along, so they are copied once, at the end.
 """
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,50 +13,72 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import torch
-from jax import Array
 
-from hlocall._errors import BindingError
+from hlocall._errors import BindingError, UnsupportedError
 from hlocall._module.bundle import Bundle
-from hlocall._module.conditions import parse
 from hlocall._module.interface import Interface
 from hlocall._module.module import Module
 from hlocall._module.type_rules import check_types, conform
+from hlocall._torch import aten, markers
 from hlocall._torch.capture import capture
 from hlocall._torch.checking import check_against_pytorch
 from hlocall._torch.examples import Example
 from hlocall._torch.lowering import lower
-from hlocall._torch.sizes import size_conditions
-from hlocall._torch.stop_gradients import mark_stopped_gradients
+from hlocall._torch.sizes import dynamic_axes
 
 
 def import_model(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, check: bool) -> Any:
-    if not isinstance(model, torch.nn.Module):
-        raise BindingError(f"from_torch takes a torch.nn.Module, not a {type(model).__name__}.")
-    example = Example(model, args, kwargs)
-    state = {"params": dict(model.named_parameters()), "buffers": dict(model.named_buffers())}
-    paths = [*((root, (name,)) for root, tensors in state.items() for name in tensors), *example.tensors]
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's own use of what it has deprecated.
-        program, outputs = capture(model, example, dynamic_shapes)
-        mark_stopped_gradients(program.graph_module)
-        conditions = tuple(map(parse, size_conditions(program, list(example.tensors))))
-        source, updates = lower(program, model)
-        interface = Interface(tuple(paths), example.positional, example.fixed, conditions, outputs, updates)
+        example = Example(model, args, kwargs)
+        if check and any(x.is_meta for x in example.tensors.values()):
+            raise BindingError("A tensor on the meta device has no values to check with. Pass check=False.")
+        _check_release()
+        captured = capture(example, dynamic_axes(example, dynamic_shapes))
+        source, conditions, updates = lower(captured, example)
+        paths = tuple((root, tuple(keys)) for root, *keys in example.tensors)
+        interface = Interface(paths, example.positional, example.fixed, conditions, captured.outputs, updates)
         module = Module(Bundle.imported(source, interface, has_own_kinks=True))
-        params, buffers = _arrays(module, state)
+        params, buffers = _arrays(module, example)
         if check:
-            check_against_pytorch(model, example, module, params, buffers)
+            check_against_pytorch(example, module)
     return module, params, buffers
 
 
-def _arrays(module: Module, state: dict[str, dict[str, torch.Tensor]]) -> list[dict[str, Array]]:
-    signature, indices = module._signature, iter(range(len(module.inputs)))
-    if (
-        any(x.dtype == torch.float64 for tensors in state.values() for x in tensors.values())
-        and not jax.config.jax_enable_x64
-    ):
+@functools.cache
+def _check_release() -> None:
+    """Capture relies on how autograd behaves under `torch.export`, which a release may change without an error."""
+
+    class Reversal(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.sin())
+        backward = staticmethod(lambda context, cotangent: -cotangent)
+
+    def probe(x: torch.Tensor) -> torch.Tensor:
+        with torch.no_grad():
+            y = x.cos()
+        return Reversal.apply(x) + y
+
+    nodes = capture(Example(probe, (torch.ones(2, device="cpu"),), None), [None]).program.graph.nodes
+    kept = {
+        node.target
+        for node in nodes
+        if node.users and node.meta.get("no_grad") == (node.target is not markers.backward)
+    }
+    if not kept >= {markers.backward, torch.ops.aten.cos.default}:
+        raise UnsupportedError(
+            f"PyTorch {torch.__version__} traces gradient rules in a way that this hlocall does not know, and they "
+            "would be lost. Upgrade hlocall, or install an earlier PyTorch."
+        )
+
+
+def _arrays(module: Module, example: Example) -> tuple[dict[str, Any], dict[str, Any]]:
+    signature, tensors = module._signature, example.weights.tensors
+    if any(x.dtype in (torch.float64, torch.complex128) for x in tensors.values()) and not jax.config.jax_enable_x64:
         check_types(signature, [], [])  # It says how to turn 64 bits on.
-    return [
-        {name: jnp.array(conform(x.detach().cpu(), name, signature, next(indices))) for name, x in tensors.items()}
-        for tensors in state.values()
-    ]
+    state: dict[str, dict[str, Any]] = {"params": {}, "buffers": {}}
+    for i, ((root, name), x) in enumerate(tensors.items()):
+        if x.is_meta:
+            state[root][name] = jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(aten.numpy_type(x.dtype)))
+        else:
+            state[root][name] = jnp.asarray(conform(aten.as_numpy(x), name, signature, i))
+    return state["params"], state["buffers"]

@@ -1,136 +1,117 @@
-"""From an exported program to StableHLO, through torch-mlir."""
+"""From a captured program to StableHLO: PyTorch decomposes the ops that have no rule, and JAX evaluates the rest."""
 
-import io
-import operator
-import re
-import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import torch
 from torch import fx
+from torch._library.custom_ops import OPDEFS
 from torch.export.graph_signature import InputKind, OutputKind
-from torch_mlir import ir
-from torch_mlir.dialects import torch as torch_dialect
-from torch_mlir.extras.fx_importer import FxImporter
 
-from hlocall._errors import BUGS, HloCallError, ReadError, UnsupportedError
-from hlocall._reading import worker
-from hlocall._torch import decompositions
-from hlocall._torch.blame import explain, line_of
-from hlocall._torch.torch_mlir_passes import to_stablehlo
+from hlocall._errors import UnsupportedError
+from hlocall._module.conditions import Term
+from hlocall._torch import aten, sizes
+from hlocall._torch.blame import explained
+from hlocall._torch.capture import Capture
+from hlocall._torch.examples import Example
+from hlocall._torch.stop_gradients import mark_stopped_gradients
 
-
-class _RefusedError(Exception):
-    def __init__(self, node: fx.Node | None, reason: str) -> None:
-        self.node, self.reason = node, reason
+_COPIES = torch.ops.aten.clone.default, torch.ops.aten.alias.default
 
 
-def lower(program: torch.export.ExportedProgram, model: torch.nn.Module) -> tuple[bytes, tuple[tuple[str, int], ...]]:
-    """A module from the parameters, buffers and inputs to the outputs and changed buffers, and which those are.
-
-    An op that torch-mlir refuses is decomposed further, for as long as PyTorch knows how.
-    """
-    table = decompositions.table()
-    # A decomposition may give other strides than its op, and a view that followed it might no longer be possible.
-    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-        node.target = torch.ops.aten.reshape.default
-    program.graph_module.recompile()
-    while True:
-        graph, updates = _stateless(_decomposed(program, table), model)
-        try:
-            return _stablehlo(graph), updates
-        except _RefusedError as error:
-            op = error.node and error.node.target
-            if op in table or op not in torch._decomp.decomposition_table:
-                where = line_of(error.node.meta["model_stack"] or "") if error.node else ""
-                raise UnsupportedError(f"torch-mlir cannot lower {op or 'the model'}: {error.reason}.{where}") from None
-            table[op] = torch._decomp.decomposition_table[op]
+class Lowered(NamedTuple):
+    source: bytes
+    conditions: tuple[Term, ...]
+    updates: tuple[tuple[str, int], ...]
 
 
-def _decomposed(program: torch.export.ExportedProgram, table: dict[Any, Callable[..., Any]]) -> Any:
-    try:
-        return program.run_decompositions(dict(table))
-    except (HloCallError, TimeoutError):
-        raise
-    except Exception as error:
-        raise UnsupportedError(f"PyTorch cannot decompose the model's ops. {explain(error)}") from error
-
-
-def _stateless(program: Any, model: torch.nn.Module) -> tuple[fx.Graph, tuple[tuple[str, int], ...]]:
-    """The graph with each tied weight as one input, and with plain tensor attributes as constants."""
-    graph, root, signature = fx.Graph(), torch.nn.Module(), program.graph_signature
-    placeholders = list(zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True))
-    state = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-    first_names = {id(x): name for name, x in [*model.named_parameters(), *model.named_buffers()]}
-    held = {id(state[spec.target]): node for spec, node in placeholders if spec.target in state}
-    inputs = {key: graph.node_copy(held[key]) for key in first_names}
-    copies = {node: inputs[id(state[spec.target])] for spec, node in placeholders if spec.target in state}
-    for spec, node in sorted(placeholders, key=lambda item: item[0].kind != InputKind.USER_INPUT):
-        if spec.kind == InputKind.USER_INPUT and isinstance(node.meta["val"], torch.Tensor):
-            copies[node] = graph.node_copy(node)
-        elif spec.kind == InputKind.CONSTANT_TENSOR and node not in copies:
-            root.register_buffer(node.name, program.constants[spec.target].detach().cpu().contiguous())
-            constant = graph.get_attr(node.name)  # torch-mlir lets only one op read it.
-            copies[node] = graph.call_function(torch.ops.aten.clone.default, (constant,))
-            constant.meta, copies[node].meta = dict(node.meta), dict(node.meta)
-        elif node not in copies and node.users and spec.kind != InputKind.TOKEN:
-            raise UnsupportedError(f"Only the sizes of tensors can be dynamic, and {node.name} is no tensor.")
-    *nodes, output = (node for node in program.graph.nodes if node.op != "placeholder" and not _only_reports(node))
-    for node in nodes:
-        if node.op == "get_attr" or isinstance(node.target, torch._ops.HigherOrderOperator):
-            user = next(iter(node.users)) if node.op == "get_attr" else node
-            raise UnsupportedError(f"{user.target} cannot be imported.{line_of(user.meta.get('stack_trace') or '')}")
-        _refuse_sizes_from_data(node)
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    results = list(zip(signature.output_specs, output.args[0], strict=True))
-    outputs = [x for spec, x in results if spec.kind == OutputKind.USER_OUTPUT]
-    if written := [spec.target for spec, _ in results if spec.kind == OutputKind.PARAMETER_MUTATION]:
-        raise UnsupportedError(f"The model writes to its parameter {written[0]}. Make that a buffer.")
-    changed = {first_names[id(state[spec.target])]: x for spec, x in results if spec.kind == OutputKind.BUFFER_MUTATION}
-    graph.output(tuple(copies[x] for x in [*outputs, *changed.values()]))
-    graph = fx.GraphModule(root, graph).graph
-    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-    return graph, tuple((name, i) for i, name in enumerate(changed, len(outputs)))
-
-
-def _only_reports(node: fx.Node) -> bool:
-    """An assertion, a check of a solver's status, a print, or the token that keeps those in order."""
-    if node.target is operator.getitem:
-        return _only_reports(node.args[0])
-    op = node.args[1] if node.target is torch.ops.higher_order.with_effects else node.target
-    return (
-        isinstance(op, torch._ops.OpOverload)
-        and re.search("assert|sym_constrain|check_errors|_print", op.name()) is not None
+def lower(captured: Capture, example: Example) -> Lowered:
+    """A module from the parameters, buffers and inputs to the outputs and to those buffers that change."""
+    graphs = [part.graph for part in captured.program.graph_module.modules() if isinstance(part, fx.GraphModule)]
+    facts = [*captured.questions, *(fact for graph in graphs for fact in sizes.assumed_by_ops(graph))]
+    mark_stopped_gradients(captured.program.graph_module)
+    program = _functional(captured.program)
+    placeholders = dict(
+        zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     )
+    given = dict(
+        zip(example.tensors, (x for x in placeholders if placeholders[x].kind == InputKind.USER_INPUT), strict=True)
+    )
+    updates = _keep_results(program, captured, given)
+    fakes = {keys: node.meta["val"] for keys, node in given.items()}
+    conditions = sizes.size_conditions(program, fakes, facts)
 
-
-def _refuse_sizes_from_data(node: fx.Node) -> None:
-    if node.meta.get("unbacked_bindings") and any("assert" not in str(user.target) for user in node.users):
-        raise UnsupportedError(
-            f"{node.target} gives a size or a number that depends on data, which JAX cannot express. Use a mask "
-            f"instead, as with torch.where.{line_of(node.meta.get('stack_trace') or '')}"
+    def model(*arrays: Any) -> list[Any]:
+        values = dict(zip(given.values(), arrays, strict=True))
+        return aten.evaluate(
+            program.graph_module, [values.get(x) if x in values else constant(x) for x in placeholders]
         )
 
+    def constant(node: fx.Node) -> Any:
+        if placeholders[node].kind != InputKind.CONSTANT_TENSOR or not node.users:
+            return None
+        if (tensor := program.constants[placeholders[node].target]).is_meta:
+            raise UnsupportedError(
+                "The model reads a constant on the meta device, which has no values. Make it a buffer."
+            )
+        return aten.as_numpy(tensor)
 
-def _stablehlo(graph: fx.Graph) -> bytes:
-    # Each op's line in MLIR is the position of its node, so that an error leads back to that.
-    nodes = list(graph.nodes)
-    for i, node in enumerate(nodes):
-        node.meta |= {"model_stack": node.meta.get("stack_trace"), "stack_trace": f'File "node", line {i},'}
-    torch_dialect.register_dialect(context := ir.Context())
-    importer, source = FxImporter(context=context), io.BytesIO()
+    scope = jax.export.SymbolicScope()
     try:
-        importer.import_stateless_graph(graph)
-    except (*BUGS, RuntimeError) as error:
-        seen = [frame.f_locals.get("node") for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
-        raise _RefusedError(next(filter(None, seen), None), str(error)[:200]) from None
-    importer.module.operation.write_bytecode(source)
-    try:
-        # The size sets the worker's limit on time, and torch-mlir is far slower than a parser.
-        result = worker.isolated("module", 10 * source.tell(), to_stablehlo, source.getvalue())
-    except ReadError:
-        raise _RefusedError(None, "it crashed. Import the model's parts one by one to find the op") from None
-    if isinstance(result, tuple):
-        raise _RefusedError(None if result[0] is None else nodes[result[0]], result[1])
-    return result
+        likes = [aten.like(x, scope) for x in fakes.values()]
+    except NotImplementedError as error:
+        raise UnsupportedError(f"The model cannot be imported: {error}.") from None
+    return Lowered(bytes(aten.export(model, likes).mlir_module_serialized), conditions, updates)
+
+
+def _functional(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """The program with no write in place, and only with ops that have a rule."""
+    table = aten.decomposition_table()
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            # A decomposition may give other strides than its op, after which a view might no longer be possible.
+            if node.target is torch.ops.aten.view.default:
+                node.target = torch.ops.aten.reshape.default
+        module.recompile()
+    table |= _custom_op_bodies()
+    with explained("PyTorch cannot decompose the model's ops."):
+        return program.run_decompositions(table)
+
+
+def _custom_op_bodies() -> dict[Any, Callable[..., Any]]:
+    """An op from `torch.library.custom_op` is traced through the Python function that defines it."""
+
+    def traced(definition: Any) -> Callable[..., Any]:
+        def body(*args: Any, **kwargs: Any) -> Any:
+            with explained(f"The custom op {definition._qualname} does more than call PyTorch's ops."):
+                return (definition._backend_fns.get("cpu") or definition._init_fn)(*args, **kwargs)
+
+        return body
+
+    return {x._opoverload: traced(x) for x in list(OPDEFS.values()) if not x._namespace.startswith("hlocall")}
+
+
+def _keep_results(program: Any, captured: Capture, given: dict[Any, fx.Node]) -> tuple[tuple[str, int], ...]:
+    """Cut the program's results down to the outputs and the changed buffers, and say which result each of those is."""
+    output = program.graph.output_node()
+    results = list(zip(program.graph_signature.output_specs, output.args[0], strict=True))
+    for spec, _ in results:
+        if spec.kind == OutputKind.USER_INPUT_MUTATION:
+            name = next(keys[1] for keys, node in given.items() if node.name == spec.target)
+            raise UnsupportedError(f"The model writes to its parameter {name}. Make that a buffer.")
+    rest = iter(x for spec, x in results if spec.kind == OutputKind.USER_OUTPUT)
+    outputs = [next(rest) for _ in range(captured.output_count)]
+    buffers = {keys: next(rest) for keys in given if keys[0] == "buffers"}
+    changed = {keys[1]: x for keys, x in buffers.items() if _source(x) is not given[keys]}
+    for error, x in zip(captured.unwritable, rest, strict=True):
+        if _source(x).op != "placeholder":
+            raise UnsupportedError(error)
+    output.args = ((*outputs, *changed.values()),)
+    return tuple((name, i) for i, name in enumerate(changed, len(outputs)))
+
+
+def _source(node: fx.Node) -> fx.Node:
+    while node.target in _COPIES:
+        node = node.args[0]
+    return node

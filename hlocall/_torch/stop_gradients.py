@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from hlocall._torch.markers import EMIT
+from hlocall._torch import markers
 
 aten = torch.ops.aten
 _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
@@ -32,7 +32,7 @@ def mark_stopped_gradients(root: fx.GraphModule) -> None:
 
 
 def _inline(module: fx.GraphModule, call: fx.Node) -> None:
-    """Export puts the ops under `no_grad` into a subgraph. Here each comes back with a note."""
+    """Inside control flow, export puts the ops under `no_grad` into a subgraph. Here each comes back with a note."""
     is_enabled, attribute, *operands = call.args
     body = getattr(module, attribute.target)
     copies = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
@@ -72,13 +72,13 @@ def _mark(graph: fx.Graph) -> None:
             if base and not is_off and base.op != "placeholder" and last_read[base] < order[node]:
                 # Only the detached tensor lives on, and it takes the gradient of what is written to it.
                 with graph.inserting_before(node):
-                    graph.call_function(aten.copy_.default, (base, _emit("@hlocall.stop_gradient", base)))
+                    graph.call_function(aten.copy_.default, (base, _emit(markers.stop_gradient, base)))
                 held = {x: y for x, y in held.items() if y is not base}
             elif base or is_off:
                 with graph.inserting_before(node):
                     old = graph.call_function(aten.clone.default, (first,))
                 with graph.inserting_before(node.next):
-                    graph.call_function(aten.copy_.default, (first, _emit("@hlocall.with_gradient_of", first, old)))
+                    graph.call_function(aten.copy_.default, (first, _emit(markers.with_gradient_of, first, old)))
                 held |= {node: base} if base else {}
         else:
             _stop_operands(node, held, is_off)
@@ -88,16 +88,11 @@ def _stop_operands(node: fx.Node, held: dict[fx.Node, fx.Node], is_off: bool, sp
     for x in node.all_input_nodes:
         if x is not spared and _is_float(x) and (is_off or x in held):
             with node.graph.inserting_before(node):
-                node.replace_input_with(x, _emit("@hlocall.stop_gradient", x))
+                node.replace_input_with(x, _emit(markers.stop_gradient, x))
 
 
-def _emit(target: str, *operands: fx.Node) -> fx.Node:
-    graph, value = operands[0].graph, operands[0].meta["val"]
-    shape = [
-        n if isinstance(n, int) else graph.call_function(aten.sym_size.int, (operands[0], i))
-        for i, n in enumerate(value.shape)
-    ]
-    node = graph.call_function(EMIT, (target, list(operands), shape, value.dtype, "{}"))
+def _emit(marker: Any, *operands: fx.Node) -> fx.Node:
+    node = operands[0].graph.call_function(marker, operands)
     node.meta.update(operands[0].meta)
     return node
 

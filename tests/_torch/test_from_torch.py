@@ -12,7 +12,6 @@ from helpers import assert_close
 import hlocall
 from hlocall import HloCallError
 
-pytest.importorskip("torch_mlir")
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
@@ -122,7 +121,7 @@ def test_a_size_for_which_the_model_takes_another_path_is_refused():
     model = Net(lambda self, h: h if h.shape[0] < 6 else -h)
     module, params, buffers = hlocall.from_torch(model, (sample(4),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     assert_close(module(params, buffers, np.ones(5, np.float32))[0], np.ones(5))
-    with pytest.raises(HloCallError, match="traced the model for sizes"):
+    with pytest.raises(HloCallError, match="traced for sizes"):
         module(params, buffers, np.ones(6, np.float32))
 
 
@@ -162,7 +161,6 @@ def hooked(h):
         (hooked, r"(?s)register_hook.*h\.register_hook\(torch\.neg\)"),
         (lambda h: h[h > 0], r"(?s)depends on data.*test_from_torch\.py"),
         (lambda h: h if h.sum() > 0 else -h, r"(?s)cannot trace.*test_from_torch\.py"),
-        (torch.linalg.svdvals, r"(?s)svd.*test_from_torch\.py"),
     ],
 )
 def test_a_refusal_names_the_cause_and_the_line(function, message):
