@@ -79,7 +79,7 @@ PASSES = {
         Pass(_tuning.combine_slices),
         Pass(_precision.change_float_type, lambda job: job.options.float_types, lambda job: job.options.float_types),
         # These two hide ops inside others, so they come last.
-        Pass(_derivatives.restore_curvature_of_norms, when=_aligns_kinks),
+        Pass(_derivatives.restore_curvature_of_norms, lambda job: _aligns_kinks(job) or job.options.is_from_jax),
         Pass(_derivatives.align_kinks, when=_aligns_kinks),
     ],
     # On each block that is about to be evaluated, a part of a pullback's rule too. The block may gain a status.

@@ -13,7 +13,7 @@ from hlocall import _pipeline
 from hlocall._cli import blame, reference
 from hlocall._cli.files import read_inputs
 from hlocall._cli.numerics import Arrays, GradientCheck, Verdict, compiled, difference, epsilon, jiggled
-from hlocall._cli.running import GRADIENT_SOURCES, declared, gradient_source, read_bundle
+from hlocall._cli.running import GRADIENT_SOURCES, as_written, declared, gradient_source, read_bundle
 from hlocall._cli.samples import MOST_TRIPS, capped, example_shape, samples
 from hlocall._cli.terminal import Progress, progress, say
 from hlocall._derivatives import doubts
@@ -39,7 +39,7 @@ def check(options: argparse.Namespace) -> int:
     """Compare the module's results with those of XLA alone, and its gradient with finite differences."""
     with progress("reading the module"):
         bundle = read_bundle(options)
-        function = bundle.function
+        function = as_written(bundle).function
         _pipeline.check(function)
     if kernel := next((op for op in function.body.walk() if op.name == "hlocall.custom_call"), None):
         raise UnsupportedError(f"{kernel.origin} is native code, which check does not run.")
@@ -59,7 +59,7 @@ def check(options: argparse.Namespace) -> int:
 def _check(bundle: Bundle, function: Function, given: Arrays | None) -> None:
     with progress("compiling and running the module"):
         shapes = [x.shape for x in given] if given else [example_shape(x.type) for x in function.body.args]
-        block = _pipeline.run_passes(function, shapes, bundle.options)
+        block = _pipeline.run_passes(function, shapes, as_written(bundle).options)
         raised, block = block, track_callbacks(block)
         inputs, results = (given, compiled(block)(given)) if given else _random_run(block)
     if block is not raised:
@@ -73,7 +73,7 @@ def _check(bundle: Bundle, function: Function, given: Arrays | None) -> None:
         say(f"Gradient: from {GRADIENT_SOURCES[source]}; {_check_pullback(bundle, block, inputs)}")
         return
     say(f"Gradient: {_check_gradient(function, block, inputs)}")
-    for doubt in dict.fromkeys(doubts.find_doubts(raised).values()) if bundle.vjp is None else ():
+    for doubt in dict.fromkeys(doubts.find_doubts(raised).values()) if bundle.pullback_finder() is None else ():
         doubts.warn(function.name, doubt)
 
 

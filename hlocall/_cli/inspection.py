@@ -12,7 +12,7 @@ from jax import Array
 
 from hlocall import _pipeline
 from hlocall._cli.blame import alone
-from hlocall._cli.running import GRADIENT_SOURCES, gradient_source, read_bundle
+from hlocall._cli.running import GRADIENT_SOURCES, as_written, gradient_source, read_bundle
 from hlocall._cli.samples import example_shape
 from hlocall._cli.terminal import progress, say, table
 from hlocall._derivatives.doubts import find_doubts
@@ -22,7 +22,6 @@ from hlocall._jax.utils import floating_vjp
 from hlocall._linking import problems
 from hlocall._module import display
 from hlocall._module.signature import Entry, Signature
-from hlocall._module.weights import find_weights
 from hlocall._ops import RULES, evaluate
 from hlocall._options import Options
 
@@ -33,18 +32,17 @@ def inspect(options: argparse.Namespace) -> int:
     """Show the signature, the ops, the embedded weights, and whatever cannot be run or differentiated."""
     with progress("reading the module"):
         bundle = read_bundle(options)
-        function = bundle.function
+        function = as_written(bundle).function
     signature = Signature.of(function, bundle.options)
     with progress("trying each op"), jax.enable_x64(True):
         block, unsupported, undifferentiable, error = _findings(function, bundle.options)
         source = "ops" if unsupported or error else gradient_source(bundle)
-    doubts = (
-        sorted(set(map(str, find_doubts(block).values()))) if source == "ops" and not (unsupported or error) else []
-    )
+    may_doubt = source == "ops" and not (unsupported or error or bundle.program.has_own_rules)
+    doubts = sorted(set(map(str, find_doubts(block).values()))) if may_doubt else []
     undifferentiable = undifferentiable if source == "ops" else {}
     weights = [
         Entry(name, value.shape[::-1] if signature.is_column_major else value.shape, value.type.dtype)
-        for name, (value, *_) in find_weights(function).items()
+        for name, (value, *_) in bundle.embedded_weights().items()
         if value.type.size > 1
     ]
     entries = {"inputs": signature.inputs, "outputs": signature.outputs, "weights": weights}

@@ -19,12 +19,11 @@ from hlocall._module.api import load
 from hlocall._module.bundle import Bundle
 from hlocall._module.loading import Request
 from hlocall._module.module import Module
-from hlocall._module.pullback_sources import pullback_finder
 from hlocall._module.signature import Signature
 
 GRADIENT_SOURCES = {
     "ops": "the ops",
-    "recorded": "the pullback that the file records",
+    "recorded": "the rules that the file records",
     "given": "the pullback in --vjp",
 }
 
@@ -35,8 +34,15 @@ def read_bundle(options: argparse.Namespace) -> Bundle:
 
 def gradient_source(bundle: Bundle) -> str:
     """A key of `GRADIENT_SOURCES`."""
-    find = pullback_finder(bundle)
-    return "ops" if not find or not find() else "given" if bundle.vjp else "recorded"
+    if bundle.vjp is not None:
+        return "given" if bundle.vjp else "ops"
+    is_marked = any("gradient" in op.attributes for op in bundle.program.function.body.walk())
+    return "recorded" if is_marked or bundle.program.records_pullback else "ops"
+
+
+def as_written(bundle: Bundle) -> Bundle:
+    """The bundle whose function is the file's own ops, with no derivative rule in the place of any."""
+    return dataclasses.replace(bundle, vjp=False)
 
 
 def wide_enough(signature: Signature) -> Any:

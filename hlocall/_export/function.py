@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import json
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,9 +14,10 @@ from jaxlib.mlir import ir
 
 from hlocall._errors import BindingError, ShapeError
 from hlocall._export import portable
+from hlocall._export.rules import lower_with_rules
 from hlocall._export.structure import template_of
 from hlocall._ir import Path
-from hlocall._jax.utils import floating_vjp, is_floating, is_key
+from hlocall._jax.utils import is_key
 from hlocall._module import trees
 from hlocall._module.module import Layout
 from hlocall._module.signature import check_layout
@@ -26,7 +26,7 @@ from hlocall._module.type_rules import as_numpy
 from hlocall._reading.names import PATH_ATTRIBUTE, STRUCTURE_ATTRIBUTE
 
 
-def export(f: Callable[..., Any], *example_args: Any, layout: Layout = "row", vjp: bool = False) -> str:
+def export(f: Callable[..., Any], *example_args: Any, layout: Layout = "row", vjp: bool = True) -> str:
     """Lower a JAX function to StableHLO text that any runtime can call, with flat arrays in and out.
 
     Args:
@@ -34,8 +34,8 @@ def export(f: Callable[..., Any], *example_args: Any, layout: Layout = "row", vj
         example_args: Arguments as `hlo_call` takes them, in which a `jax.ShapeDtypeStruct` may stand for an array.
             Each leaf, used or not, becomes one parameter, named by its path.
         layout: "col" reverses the axes of every parameter and result, as a column-major producer would.
-        vjp: Whether to write the pullback of `f` too, so that `hlo_call` gives JAX's own gradient, custom rules and
-            `stop_gradient` included. It is a second function, which other runtimes ignore.
+        vjp: Whether the text keeps the gradient of `f`: `stop_gradient` and `jax.checkpoint` to every order, and custom
+            rules to the second. Other runtimes ignore those marks.
 
     Returns:
         Text for which `hlo_call(text, *example_args, layout=layout)` gives the leaves of `f(*example_args)`.
@@ -90,18 +90,9 @@ def export_flat(
         structure["results"] = template_of(results := f(*map(inward, parameters, likes)))
         return list(map(outward, jax.tree.leaves(results)))
 
-    def pullback(*parameters: jax.Array) -> Any:
-        return floating_vjp(lambda xs: main(*xs), parameters[: len(likes)])[1](list(parameters[len(likes) :]))
-
-    main.__name__ = re.sub(r"\W", "", name, flags=re.ASCII)
     with jax.disable_jit(False):
         declared = jax.eval_shape(lambda *xs: list(map(outward, xs)), *likes)
-        module, caveats = portable.lower(jax.jit(main, keep_unused=True).trace(*declared))
-        if vjp:
-            cotangents = filter(is_floating, jax.eval_shape(main, *declared))
-            second, more = portable.lower(jax.jit(pullback, keep_unused=True).trace(*declared, *cotangents))
-            portable.add_pullback(module, second)
-            caveats += more
+        module, caveats = (lower_with_rules if vjp else portable.lower)(portable.named(name, main), declared)
     for caveat in dict.fromkeys(caveats):
         warnings.warn(caveat, stacklevel=3)
     with module.context:

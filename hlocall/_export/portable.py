@@ -1,6 +1,8 @@
 """Lowers a traced function to a module that needs no JAX, and no particular device, to run."""
 
-from collections.abc import Iterator
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,17 +17,22 @@ from hlocall._reading.names import PULLBACK_ATTRIBUTE
 _NO_PLATFORM = "portable"
 # Custom calls that XLA itself expands, on every device.
 _EXPANDED = {"ApproxTopK", "ProductOfElementaryHouseholderReflectors", "Qr"}
+_PULLBACK_PREFIX = "vjp."
 _PLACEMENTS = {"sdy.sharding_constraint", "sdy.reshard", "@Sharding", "@LayoutConstraint", "@annotate_device_placement"}
 _PLACEMENT_ATTRIBUTES = ("sdy.sharding", "sdy.sharding_rule", "mhlo.sharding", "mhlo.memory_kind")
 
 
-def lower(traced: Any) -> tuple[ir.Module, list[str]]:
+def lower(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[ir.Module, list[str]]:
     """The module, and a sentence for each way in which it is still not portable."""
+    likes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
+    traced = jax.jit(function, keep_unused=True).trace(*likes)
     try:
         module = compat.lower_for_export(traced, _NO_PLATFORM)
     except (NotImplementedError, ValueError):  # Some primitive has only rules for real devices.
         module = compat.lower_for_export(traced, jax.export.default_export_platform())
-    names = set(map(_name, operations(module.operation)))
+    # Other runtimes never call a pullback.
+    functions = [op for op in module.body.operations if not _symbol(op).startswith(_PULLBACK_PREFIX)]
+    names = {_name(op) for function in functions for op in operations(function)}
     if any(name.startswith("@") and "callback" in name for name in names) or names & {"stablehlo.send"}:
         raise UnsupportedError(
             "The function calls back into Python, which no other process could do. "
@@ -45,22 +52,38 @@ def lower(traced: Any) -> tuple[ir.Module, list[str]]:
     return module, caveats
 
 
-def add_pullback(module: ir.Module, pullback: ir.Module) -> None:
-    """Move the functions of a second module into the first, under new names, and name its @main as the pullback."""
+def add_pullbacks(module: ir.Module, pullbacks: Sequence[ir.Module], attribute: str = PULLBACK_ATTRIBUTE) -> None:
+    """Move a pullback of @main into the module, then that pullback's own, and so on. Each function names the next."""
+    # Merging modules renames a function whose name is taken. By the digest, the taken name is then an equal function's.
+    digest = hashlib.sha256("".join(map(str, [attribute, *pullbacks])).encode()).hexdigest()[:16]
     with module.context, ir.Location.unknown():
-        symbols, source = ir.SymbolTable(module.operation), ir.Module.parse(to_bytecode(pullback))
-        functions, prefix = list(source.body.operations), "vjp."
-        taken = list(map(_symbol, module.body.operations))
-        while any(name.startswith(prefix) for name in taken):
-            prefix += "vjp."
-        for function in functions:
-            name = _symbol(function)
-            ir.SymbolTable.replace_all_symbol_uses(name, prefix + name, source.operation)
-            ir.SymbolTable.set_symbol_name(function, prefix + name)
-            ir.SymbolTable.set_visibility(function, "private")
-        for function in functions:
-            module.body.append(function)
-        symbols["main"].attributes[PULLBACK_ATTRIBUTE] = ir.StringAttr.get(prefix + "main")
+        primal = ir.SymbolTable(module.operation)["main"]
+        for order, pullback in enumerate(pullbacks, 1):
+            source, prefix = ir.Module.parse(to_bytecode(pullback)), f"{_PULLBACK_PREFIX}{digest}.{order}."
+            functions = list(source.body.operations)
+            for function in functions:
+                ir.SymbolTable.replace_all_symbol_uses(name := _symbol(function), prefix + name, source.operation)
+                ir.SymbolTable.set_symbol_name(function, prefix + name)
+                ir.SymbolTable.set_visibility(function, "private")
+            for function in functions:
+                module.body.append(function)
+            primal.attributes[attribute] = ir.FlatSymbolRefAttr.get(f"{prefix}main")  # So it is no dead code.
+            primal = ir.SymbolTable(module.operation)[f"{prefix}main"]
+            attribute = PULLBACK_ATTRIBUTE
+
+
+def identifier(name: str) -> str:
+    return re.sub(r"\W", "", name, flags=re.ASCII)
+
+
+def named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A new function, after which JAX names a module. No cache of JAX's outlives it."""
+
+    def renamed(*args: Any) -> Any:
+        return function(*args)
+
+    renamed.__name__ = identifier(name)
+    return renamed
 
 
 def _symbol(op: Any) -> str:

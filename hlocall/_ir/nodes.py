@@ -193,7 +193,9 @@ class Function:
     platform_index: Value | None = None  # The value through which `jax.export` picks a platform's code.
     hoisted: int = 0  # How many of the arguments stand for constants whose values JAX left out of the module.
     pullback: str | bool = False  # The function of the module that is its pullback, or True if its `Exported` has one.
+    value_pullback: str = ""  # The pullback of the values that its custom rule computes, if that is another.
     structure: str = ""  # What `export` recorded of its arguments and results, as JSON.
+    gradient: str = ""  # What `export` recorded of its derivative rule.
     module_name: str = ""
     devices: int = 1  # How many replicas and partitions its module was lowered for.
     platforms: tuple[str, ...] = ()  # The names that `platform_index` counts, once linked and if they are known.

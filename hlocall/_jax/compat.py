@@ -18,6 +18,8 @@ jvp_jaxpr = private_function("jax._src.interpreters.ad:jvp_jaxpr")
 partial_eval_jaxpr = private_function("jax._src.interpreters.partial_eval:partial_eval_jaxpr_nounits")
 # All of the settings on which JAX keys its own caches of traces. Without it each key is new, so nothing is cached.
 trace_context = private_function("jax._src.config:trace_context", otherwise=object)
+# With `keep_unused`, this weak cache of JAX 0.12 holds its own keys, and so every constant of an exported function.
+_forget_pruned_jaxprs = private_function("jax._src.interpreters.pxla:_dce_jaxpr.cache_clear", otherwise=object)
 eval_context: Any = jax.core.eval_context
 
 
@@ -84,7 +86,10 @@ def outside_shard_map() -> Any:
 def lower_for_export(traced: Any, platform: str) -> ir.Module:
     """Lower as `jax.export` does, with constants kept inside and no op that is only weeks old, but keep CHLO's ops."""
     parameters = mlir.LoweringParameters(for_export=True, hoist_constants_as_args=False)
-    return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters).compiler_ir()
+    try:
+        return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters).compiler_ir()
+    finally:
+        _forget_pruned_jaxprs()
 
 
 def can_call_host(lowering: Any) -> bool:

@@ -163,6 +163,7 @@ class _Linker:
         regions = (*map(self.block, op.regions), *(self.function(s, op) for s in symbols)) if rule else ()
         if name == "func.call":
             attributes = {"composite": op["name"]} if op.name.endswith(".composite") else {}
+            attributes |= {"gradient": mark} if (mark := self.parsed.functions[symbols[0]].gradient) else {}
         return Op(name, op.operands, op.results, attributes, regions, op.origin)
 
     def with_originals(self, keys: list[str], name: str) -> list[str]:

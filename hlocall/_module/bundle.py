@@ -7,13 +7,16 @@ from typing import Literal
 import numpy as np
 
 from hlocall._errors import BindingError, Hint
-from hlocall._ir import Function, Path
+from hlocall._ir import Function, Path, Value
 from hlocall._module import weights
 from hlocall._module.interface import Interface
+from hlocall._module.own_rules import rule_bodies, with_own_rules
 from hlocall._module.producers import Producer, producer_of
 from hlocall._module.programs import Program
+from hlocall._module.pullback_sources import pullback_finder
 from hlocall._options import Options
 from hlocall._precision import main_float_type
+from hlocall._pullbacks import FindPullback
 from hlocall._reading import Source, identify
 
 
@@ -48,8 +51,8 @@ class Bundle:
 
     @functools.cached_property
     def function(self) -> Function:
-        """The program's function, with the caller's names and the lifted weights."""
-        function = self.program.function
+        """The program's function, with its marked rules, the caller's names and the lifted weights."""
+        function = with_own_rules(self.program) if self.vjp is None else self.program.function
         if self.names is not None:
             if len(self.names) != (count := len(function.paths)):
                 raise BindingError(
@@ -63,6 +66,12 @@ class Bundle:
             function = weights.lift(function, weights.selected(function, selection))
         return function
 
+    def pullback_finder(self) -> FindPullback | Literal[False] | None:
+        return pullback_finder(self.program, self.vjp, self.lifts)
+
+    def embedded_weights(self) -> dict[str, list[Value]]:
+        return weights.find_weights(self.function, rule_bodies(self.function))
+
     @functools.cached_property
     def options(self) -> Options:
         float_types = None
@@ -72,7 +81,7 @@ class Bundle:
             float_types = None if main == self.float_type else (main, np.dtype(self.float_type))
         return Options(
             is_column_major=self.layout == "col",
-            has_own_kinks=self.has_own_kinks,
+            has_own_kinks=self.has_own_kinks or (self.vjp is None and self.program.has_own_rules),
             is_from_jax=self.producer.is_jax,
             float_types=float_types,
             is_checkpointed=self.is_checkpointed,

@@ -20,7 +20,6 @@ from hlocall._jax.boundary import checked_results
 from hlocall._module import display, saved_files, stored_form, weights
 from hlocall._module.bundle import Bundle
 from hlocall._module.matching import match
-from hlocall._module.pullback_sources import pullback_finder
 from hlocall._module.signature import Entry, Signature, seen_dtype
 from hlocall._module.trees import Leaf, flatten, is_array, opened
 from hlocall._module.type_rules import check_key, check_types, conform
@@ -45,9 +44,9 @@ class Module:
     __module__ = "hlocall"  # Pickles name the class by this, so they do not depend on a private file.
 
     def __init__(self, bundle: Bundle) -> None:
-        _pipeline.check(bundle.function)
+        _pipeline.check(bundle.program.function)
         self._bundle = bundle
-        self._vjp = pullback_finder(bundle)
+        self._vjp = bundle.pullback_finder()
         self._signature = Signature.of(bundle.function, bundle.options, callable(self._vjp))
         self._hash = hash(self._signature)
         self._callers: Cache[_Caller] = Cache(_REMEMBERED)
@@ -105,7 +104,7 @@ class Module:
         if not hasattr(min_size, "__index__"):
             raise BindingError(f"min_size must be a number of elements, not {min_size!r}.")
         function, options = self._bundle.function, self._bundle.options
-        found = {name: g for name, g in weights.find_weights(function).items() if g[0].type.size >= min_size}
+        found = {name: g for name, g in self._bundle.embedded_weights().items() if g[0].type.size >= min_size}
         wide = [name for name, g in found.items() if is_wide(seen_dtype(options, g[0].type.dtype))]
         if wide and not jax.config.jax_enable_x64:
             warnings.warn(

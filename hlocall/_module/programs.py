@@ -21,7 +21,7 @@ class Program:
     lowerings: Lowerings = dataclasses.field(default_factory=dict)
     # A live `Exported` or `Lowered` cannot be stored. Its module is stored, and these two fields keep the rest.
     jax_signature: JaxSignature | None = None
-    stored_pullback: "Program | str | None" = None  # Text says why JAX could not build the pullback.
+    stored_pullback: "Program | str | None" = None  # Text says why the producer could not make the pullback.
 
     @functools.cached_property
     def function(self) -> Function:
@@ -32,6 +32,11 @@ class Program:
     def records_pullback(self) -> bool:
         return bool(self.function.pullback or self.stored_pullback)
 
+    @property
+    def has_own_rules(self) -> bool:
+        """Whether `export` marked every derivative rule, so that the derivative of the other ops is the producer's."""
+        return self.function.gradient == "ops"
+
     def pullback(self) -> "Program":
         """The recorded pullback, which must exist."""
         if isinstance(self.function.pullback, str):
@@ -39,7 +44,7 @@ class Program:
         if not self.stored_pullback and not isinstance(self.source.content, jax.export.Exported):
             return dataclasses.replace(self, source=self.source._replace(order=self.source.order + 1))
         if isinstance(pullback := self.stored_pullback or self.live_pullback, str):
-            raise UnsupportedError(f"JAX cannot make it: {pullback}")
+            raise UnsupportedError(pullback)
         return pullback
 
     @functools.cached_property
@@ -58,4 +63,4 @@ class Program:
                 raise
             except Exception as error:  # It runs the producer's own rules.
                 errors.append(f"{type(error).__name__}: {error}".partition("\n")[0][:200])
-        return errors[0]
+        return f"JAX cannot make the pullback ({errors[0]})."

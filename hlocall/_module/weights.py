@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -18,6 +18,7 @@ _MASKED = -9000  # Masks hold -inf, the lowest float, -1e9 or -1e4, which bfloat
 # A weight is named for the first op that reads it, past any of these. Users store weights under those names, so
 # neither table may change.
 _SKIPPED = {"broadcast_in_dim", "convert", "dynamic_broadcast_in_dim", "identity", "reshape", "slice", "transpose"}
+_SKIPPED |= {"stopped"}  # What `export` leaves of a `stop_gradient`.
 _ROLES = {
     **dict.fromkeys(["convolution", "dot", "dot_general", "dynamic_conv"], "kernel"),
     **dict.fromkeys(["dynamic_gather", "gather", "torch_index_select"], "embedding"),
@@ -26,13 +27,17 @@ _ROLES = {
 }
 
 
-def find_weights(function: Function) -> dict[str, list[Value]]:
-    """The weights by name, in order of first use. A named one may be written out several times."""
+def find_weights(function: Function, rules: Iterable[Block] = ()) -> dict[str, list[Value]]:
+    """The weights by name, in order of first use. A named one may be written out several times.
+
+    A constant stays if one of the function's derivative `rules` holds a copy, which training would leave behind.
+    """
+    copied = {_digest(x) for body in rules for x in _constants(body) if _is_weight(x)}
     combiners = [region for op in function.body.walk() if op.has(Trait.COMBINES_ELEMENTS) for region in op.regions]
     pinned = {value for region in combiners for value in region.values()}
     groups: dict[object, list[Value]] = {}
     for value in _constants(function.body):
-        if value not in pinned and _is_weight(value):
+        if value not in pinned and _is_weight(value) and not (copied and _digest(value) in copied):
             groups.setdefault((value.name, _digest(value)) if value.name else value, []).append(value)
     role_of = _roles(function.body)
     taken = {".".join(map(str, keys)) for p in function.paths if p for keys in (p.keys, (p.root, *p.keys))}
@@ -139,8 +144,8 @@ def lift(function: Function, weights: Mapping[str, Sequence[Value]]) -> Function
     return dataclasses.replace(function, body=body.replace(args=parameters + body.args), paths=paths + function.paths)
 
 
-def lift_alike(function: Function, lifts: Sequence[Selection], pullback: Function) -> tuple[Function, list[np.ndarray]]:
-    """The pullback that takes the weights lifted from its function as its first parameters, and their arrays.
+def lift_alike(function: Function, lifts: Sequence[Selection], pullback: Function) -> Function:
+    """The pullback that takes the weights lifted from its function as its first parameters.
 
     Its own copy of a weight is known by its content. That is exact only if no other constant has that content, and if
     the pullback holds no constant which its producer may have computed from a weight.
@@ -151,7 +156,6 @@ def lift_alike(function: Function, lifts: Sequence[Selection], pullback: Functio
         copies[digest].append(value)
         if digest not in contents and value.type.size > 1 and _is_weight(value):
             raise UnsupportedError(f"the vjp holds a constant, a {value.type}, that may be made from a lifted weight.")
-    arrays: list[np.ndarray] = []
     for selection in lifts:
         groups, alike = selected(function, selection), {}
         for name, marks in selection.items():
@@ -162,8 +166,7 @@ def lift_alike(function: Function, lifts: Sequence[Selection], pullback: Functio
                 )
             alike[name] = [first, *copies[digest]]
         function, pullback = lift(function, groups), lift(pullback, alike)
-        arrays = [group[0].array for group in groups.values()] + arrays
-    return pullback, arrays
+    return pullback
 
 
 def _pass_captures_to_callees(entry: Block) -> Block:

@@ -16,7 +16,7 @@ from hlocall._ops.registry import rule
 _jitted: weakref.WeakKeyDictionary[Block, Any] = weakref.WeakKeyDictionary()
 
 
-@rule("func.call", attributes="composite", traits=Trait.CONTROL_FLOW)
+@rule("func.call", attributes="composite gradient", traits=Trait.CONTROL_FLOW)
 def call(op: Op, callee: Region, *operands: Array) -> Sequence[Array]:
     """However often a function is called, it is traced, differentiated and lowered once."""
     if callee.block not in _jitted:

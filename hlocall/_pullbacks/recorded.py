@@ -7,26 +7,30 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from hlocall._derivatives import doubts
-from hlocall._ir import Block, Function, Op, Origin, Type, Value
+from hlocall._errors import Hint, UnsupportedError
+from hlocall._ir import Block, Function, Op, Origin, Trait, Type, Value
 from hlocall._jax.custom_jvp import custom_jvp
-from hlocall._jax.linear_map import Map, from_transpose
 from hlocall._jax.utils import is_floating, marked, merge_lists, unmarked
 from hlocall._ops import evaluate
 from hlocall._ops.callbacks import nan_if
 from hlocall._ops.custom_derivatives import differentiate_as, symbolic_jvp, zero_tangent
 from hlocall._pullbacks import forward_mode
+from hlocall._pullbacks.agreement import agrees_with_ops
 from hlocall._pullbacks.cotangents import is_linear, split_at_cotangents, with_zeros
-from hlocall._pullbacks.lifted import pullback_differs
+from hlocall._pullbacks.linear_map import Map, from_transpose
 from hlocall._pullbacks.signature import check_fit, floating_part, placeholders
 from hlocall._tuning import share_work
 
-FindPullback = Callable[[], "Pullback | None"]  # It is called only once a derivative is wanted.
+FindPullback = Callable[[], "Pullback | Unusable"]  # It is called only once a derivative is wanted.
 Raised = Callable[..., list[Array]]
+
+ACCEPT_OPS = Hint(
+    "To accept the gradient of the ops, which may not be the producer's, pass vjp=False.",
+    "To accept the gradient of the ops, which may not be the producer's, pass --no-vjp.",
+)
 
 
 class Passes(NamedTuple):
@@ -39,46 +43,73 @@ class Passes(NamedTuple):
 class Pullback(NamedTuple):
     function: Function
     next: FindPullback | None  # Its own pullback.
-    weights: Sequence[np.ndarray] = ()  # The first inputs, if they were lifted. It gives no gradient for those.
+    covered: Sequence[bool]  # For each input, whether it gives the gradient.
+    lifted: int = 0  # How many of the first inputs were constants.
+    of_values: FindPullback | None = None  # For a second derivative, if the rule does not call its own function.
+
+
+class Unusable(NamedTuple):
+    """A recorded pullback that cannot serve. The ops serve instead only if they are shown to lose no rule."""
+
+    reason: str
+    witnesses: Sequence[tuple[Function, Pullback]] = ()  # It is enough that one of these agrees with its own ops.
 
 
 def differentiable(
-    function: Function, block: Block, find: FindPullback | None, passes: Passes, is_pullback: bool = False
+    function: Function, block: Block, find: FindPullback | None, passes: Passes, parent: "_Rule | None" = None
 ) -> Raised:
-    """`block`, which the passes made of `function`, as a JAX function. It has one more result if it has a status."""
-    tracked = passes.tune(block)
-    # A pullback compares and rounds its inputs as a matter of course.
-    find_doubts = functools.cache(lambda: doubts.find_doubts(block, only_loops=is_pullback))
-    find_rule = functools.cache(lambda: find and (pullback := find()) and _Rule(function, block, pullback, passes))
+    """`block`, which the passes made of `function`, as a JAX function. It has one more result if it has a status.
 
-    def by_ops(*args: Array) -> list[Array]:
-        return evaluate(tracked, doubts.warning_if_differentiated(function.name, find_doubts(), args))
+    If the function is itself a pullback, `parent` is the rule that it belongs to.
+    """
+    tracked, shapes = passes.tune(block), [x.shape for x in block.args]
+
+    @functools.cache
+    def find_rule() -> _Rule | Unusable:
+        found = find() if find else Unusable("No pullback of a higher order is recorded.")
+        return _Rule(function, block, found, passes, parent) if isinstance(found, Pullback) else found
+
+    @functools.cache
+    def has_witness() -> bool:
+        unusable = find_rule()
+        assert isinstance(unusable, Unusable)
+        return bool(parent and parent.agrees_with_ops) or any(
+            _Rule(f, passes.prepare(f, shapes), pullback, passes).agrees_with_ops for f, pullback in unusable.witnesses
+        )
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
-        if not (rule := find_rule()):
-            return symbolic_jvp(by_ops, primals, tangents)
         is_real = [not isinstance(t, SymbolicZero) for t in tangents]
-        lifted = len(rule.pullback.weights)
-        if any(wanted := marked(is_real, rule.is_covered)) and any(rule.is_floating):
-            values, slopes = rule.jvp(primals, marked(marked(tangents, rule.is_covered), wanted), wanted)
-            # The values came with the residuals, but their own derivative is again the recorded one.
-            values = values[: len(tracked.results)]
-            values = differentiate_as(lambda values, _: values, lambda _, args: raised(*args), values, primals)
-            mask = list(map(is_floating, values))
-            slopes = merge_lists(mask, list(map(zero_tangent, unmarked(values, mask))), slopes)
-        else:
-            values = raised(*primals)
-            slopes = list(map(zero_tangent, values))
-        if not any(is_real[:lifted]):
-            return values, slopes
-        if rule.differs_from_ops:
-            doubts.warn(function.name, "its pullback may have a rule of its own, but does not cover lifted weights")
-        _, of_weights = symbolic_jvp(by_ops, primals, [*tangents[:lifted], *map(zero_tangent, primals[lifted:])])
-        return values, list(map(_add_tangents, slopes, of_weights))
+        if isinstance(rule := find_rule(), Unusable):
+            # In its cotangents alone, a pullback that is linear op by op has the derivative of those ops.
+            varied = marked(block.args, is_real)
+            is_exact = parent and not any(is_real[: parent.inputs]) and is_linear(block, varied)
+            if any(is_real) and not is_exact and not has_witness():
+                raise _lost_rule(parent.function if parent else function, rule.reason, bool(parent))
+            return symbolic_jvp(lambda *args: evaluate(tracked, args), primals, tangents)
+        rule.check_covers(is_real)
+        if not any(wanted := marked(is_real, rule.is_covered)) or not any(rule.is_floating):
+            return (values := raised(*primals)), list(map(zero_tangent, values))
+        values, slopes = rule.jvp(primals, marked(marked(tangents, rule.is_covered), wanted), wanted)
+        # The values came with the residuals, but their own derivative is again a recorded one.
+        again = differentiable(function, block, other, passes) if (other := rule.pullback.of_values) else raised
+        values = values[: len(tracked.results)]
+        values = differentiate_as(lambda values, _: values, lambda _, args: again(*args), values, primals)
+        mask = list(map(is_floating, values))
+        return values, merge_lists(mask, list(map(zero_tangent, unmarked(values, mask))), slopes)
 
     raised: Any = custom_jvp(lambda *args: evaluate(tracked, args))
     raised.defjvp(jvp, symbolic_zeros=True)
-    return raised if find else by_ops
+    return raised
+
+
+def _lost_rule(function: Function, reason: str, is_higher_order: bool) -> UnsupportedError:
+    return UnsupportedError(
+        f"The producer's {'higher derivative' if is_higher_order else 'gradient'} of @{function.name} is not known.",
+        reason,
+        "The ops cannot stand in, as they are not shown to agree with the pullback.",
+        "A jax.export.Exported keeps as many orders as its vjp_order." * is_higher_order,
+        ACCEPT_OPS,
+    )
 
 
 def _in_own_dtype(refined: Value, declared: Value) -> Value:
@@ -86,16 +117,15 @@ def _in_own_dtype(refined: Value, declared: Value) -> Value:
     return Value(declared.type.with_shape(refined.shape))
 
 
-def _add_tangents(a: Any, b: Any) -> Any:
-    return b if isinstance(a, SymbolicZero) else a if isinstance(b, SymbolicZero) else a + b
-
-
 class _Rule:
     """A function and its pullback, for one list of shapes."""
 
-    def __init__(self, function: Function, block: Block, pullback: Pullback, passes: Passes) -> None:
+    def __init__(
+        self, function: Function, block: Block, pullback: Pullback, passes: Passes, parent: "_Rule | None" = None
+    ) -> None:
         self.function, self.block, self.pullback, self.passes = function, block, pullback, passes
-        self.is_covered = [x.is_floating and i >= len(pullback.weights) for i, x in enumerate(block.args)]
+        self.inputs: int = parent.inputs if parent else len(block.args)  # The other arguments are cotangents.
+        self.is_covered = pullback.covered
         self.is_floating = [x.is_floating for x in block.results]
         self.placeholders = placeholders(block, pullback.function.body)
 
@@ -115,16 +145,31 @@ class _Rule:
         index = self.function.platform_index or self.pullback.function.platform_index
         linked = dataclasses.replace(self.function, body=body, platform_index=index)
         joint = self.passes.prepare(linked, [x.shape for x in body.args], wraps=False)
-        gradients = *joint.args[: len(self.pullback.weights)], *joint.results[len(values) :]
-        check_fit(self.block, joint.replace(results=gradients))  # Again, now that dynamic sizes are known.
+        # Again, now that dynamic sizes are known.
+        check_fit(self.function.name, "give", joint.results[len(values) :], marked(self.block.args, self.is_covered))
         return joint
+
+    def check_covers(self, has_tangent: Sequence[bool]) -> None:
+        """A constant's `stop_gradient` leaves no trace in a pullback, so the ops cannot stand in for lifted weights."""
+        for i in (i for i, is_real in enumerate(has_tangent) if is_real and not self.is_covered[i]):
+            if i < self.pullback.lifted:
+                raise UnsupportedError(
+                    f"The pullback of @{self.function.name} has no gradient for lifted weights, which were constants.",
+                    "Export the weights as arguments, or use hlocall.export, whose rules cover constants too.",
+                    ACCEPT_OPS,
+                )
+            raise UnsupportedError(
+                f"The vjp gives no gradient for parameter {i} of @{self.function.name}, a {self.block.args[i].type}.",
+                "Write a pullback that covers it, or keep gradients from it with jax.lax.stop_gradient.",
+                ACCEPT_OPS,
+            )
 
     def with_placeholders(self, cotangents: Sequence[Any], zeros: Callable[[Type], Any]) -> list[Any]:
         mask = [type is not None for type in self.placeholders]
         return merge_lists(mask, cotangents, [zeros(type) for type in self.placeholders if type is not None])
 
     def covered(self, gradients: Sequence[Any]) -> list[Any]:
-        return floating_part(gradients, self.block.args[len(self.pullback.weights) :])
+        return floating_part(gradients, self.pullback.function.body.results)
 
     @functools.cached_property
     def pull_whole(self) -> Map:
@@ -132,7 +177,7 @@ class _Rule:
         function, types = self.pullback.function, [x.type for x in marked(self.block.results, self.is_floating)]
         shapes = [x.shape for x in (*self.block.args, *self.with_placeholders(types, lambda type: type))]
         block = self.passes.prepare(function, shapes)
-        raised = differentiable(function, block, self.pullback.next, self.passes, is_pullback=True)
+        raised = differentiable(function, block, self.pullback.next, self.passes, self)
 
         def pull(inputs: list[Array], cotangents: list[Array]) -> list[Array]:
             results = raised(*inputs, *self.with_placeholders(cotangents, forward_mode.zeros))
@@ -141,9 +186,8 @@ class _Rule:
         return pull
 
     @functools.cached_property
-    def differs_from_ops(self) -> bool:
-        is_comparable = any(self.is_covered) and any(self.is_floating)
-        return is_comparable and pullback_differs(self.block, self.joint, self.pullback.weights)
+    def agrees_with_ops(self) -> bool:
+        return agrees_with_ops(self.block, self.joint, self.is_covered, self.passes.tune)
 
     def jvp(self, primals: Sequence[Array], tangents: list[Array], wanted: list[bool]) -> tuple[Any, Any]:
         """The results, perhaps with a status, and the floating ones' tangents. `wanted` marks covered inputs."""
@@ -173,5 +217,8 @@ class _Rule:
             return method(pull, [x.type for x in cotangents], vector)
 
         avals = [jax.core.ShapedArray(x.shape, x.type.dtype) for x in cotangents]
-        slopes = from_transpose(pull, differentiable_pull, push, avals)([*primals, *residuals, *status], tangents)
+        # Transposing a loop would store its history, and so undo the producer's checkpoints.
+        is_transposable = is_linear(backward, cotangents) and not any(op.has(Trait.CONTROL_FLOW) for op in backward.ops)
+        linear_map = from_transpose(pull, differentiable_pull, push, avals, is_transposable)
+        slopes = linear_map([*primals, *residuals, *status], tangents)
         return [*map(jnp.asarray, computed[:count]), *status], slopes

@@ -34,6 +34,12 @@ _CONSTANTS = {
 }
 # XLA builds the padded or dilated operand, however small the op's result is.
 _WIDENING = {"base_dilations", "edge_padding_high", "edge_padding_low", "interior_padding", "lhs_dilation", "padding"}
+_FUNCTION_MARKS = {  # By the field of `Function` that each fills.
+    "pullback": names.PULLBACK_ATTRIBUTE,
+    "value_pullback": names.VALUE_PULLBACK_ATTRIBUTE,
+    "structure": names.STRUCTURE_ATTRIBUTE,
+    "gradient": names.GRADIENT_ATTRIBUTE,
+}
 _PARAMETER_MARKS = (names.PATH_ATTRIBUTE, "jax.const", "jax.global_constant")
 _OPERANDS = re.compile(rf"{STRING}\(")
 _LONGEST_TABLE = 4096  # Of integers that an attribute turns into tuples.
@@ -164,12 +170,13 @@ class _Converter:
             if marks.get("jax.global_constant") == "_platform_index" and len(values) == 1:
                 platform_index = values[0]
         is_public = "sym_visibility" not in op.attributes or op.attributes["sym_visibility"].value == "public"
-        pullback, structure = (
-            str(self.parse(op, _printed(op, key))) if key in op.attributes else ""
-            for key in (names.PULLBACK_ATTRIBUTE, names.STRUCTURE_ATTRIBUTE)
-        )
+        notes: dict[str, Any] = {
+            field: str(self.parse(op, _printed(op, key)))
+            for field, key in _FUNCTION_MARKS.items()
+            if key in op.attributes
+        }
         return Function(
-            body, is_public, tuple(paths), platform_index, hoisted, pullback or False, structure, module_name, devices
+            body, is_public, tuple(paths), platform_index, hoisted, module_name=module_name, devices=devices, **notes
         )
 
     def origin(self, op: Any, name: str) -> Origin:

@@ -15,6 +15,10 @@ PATH_ATTRIBUTE = "hlocall.path"
 PULLBACK_ATTRIBUTE = "hlocall.vjp"
 # It records the rest of a call in this attribute of the function, as JSON: `{"arguments": names, "results": template}`.
 STRUCTURE_ATTRIBUTE = "hlocall.structure"
+# And in this one, the pullback of the values that a custom rule computes, if that is another.
+VALUE_PULLBACK_ATTRIBUTE = "hlocall.value_vjp"
+# It says in this attribute of a function where the derivative comes from; see `_export/rules.py`.
+GRADIENT_ATTRIBUTE = "hlocall.gradient"
 # It stands for a key that was not recorded, on the path of a parameter that is never read. Any name matches it.
 UNKNOWN_KEY = "<unknown>"
 

@@ -1,14 +1,13 @@
 """A module with a pullback has its producer's derivatives. The reference is always the native function."""
 
 import pickle
-import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from derivatives import derivatives, value_and_gradient
-from helpers import assert_close, normal, text_of, xla
+from helpers import assert_close, lowered, normal, text_of, xla
 from jax import lax
 
 from hlocall import HloCallError, _limits, export, hlo_call, load
@@ -60,7 +59,7 @@ SOURCES = {
     "saved": lambda f, *args: load(saved(f, *args)),
     "pair": paired,
     "given export": lambda f, *args: load(text_of(f, *args), vjp=live(f, *args).vjp()),
-    "exported text": lambda f, *args: load(export(f, *args, vjp=True)),
+    "exported text": lambda f, *args: load(export(f, *args)),
 }
 
 
@@ -190,7 +189,7 @@ def test_the_forward_loop_is_run_once():
 
 def test_exported_text_with_a_pullback_runs_on_xla_alone():
     f = lambda x: jax.jit(held)(x) + jnp.cumsum(x)
-    assert_close(xla(export(f, X, vjp=True))(X), [f(X)])
+    assert_close(xla(export(f, X))(X), [f(X)])
 
 
 @pytest.mark.parametrize(
@@ -214,12 +213,72 @@ def test_a_pullback_whose_dynamic_size_is_wrong_is_refused():
         gradient(module, X)
 
 
-def test_a_recorded_pullback_that_cannot_serve_gives_way_to_the_ops_with_a_warning():
+def test_a_pullback_that_jax_cannot_make_is_an_error():
     counted = lambda x, n: lax.fori_loop(0, n, lambda _, x: x * 2, x)
-    with pytest.warns(UserWarning, match="JAX cannot make it"):
-        assert_close(gradient(load(live(counted, X, 3)), X, 3), np.full(3, 8))
-    with pytest.warns(UserWarning, match="a lowering replaces stablehlo.sine"):
-        assert_close(gradient(load(saved(jnp.sin, X), lowerings={"stablehlo.sine": jnp.exp}), X), np.exp(X))
+    with pytest.raises(HloCallError, match=r"JAX cannot make.*vjp=False"):
+        gradient(load(live(counted, X, 3)), X, 3)
+    assert_close(gradient(load(live(counted, X, 3), vjp=False), X, 3), np.full(3, 8))
+
+
+def test_a_lowering_has_its_own_derivative_only_if_that_loses_no_rule():
+    assert_close(gradient(load(saved(jnp.sin, X), lowerings={"stablehlo.sine": jnp.exp}), X), np.exp(X))
+    source = saved(lambda x: jax.jit(held)(x) * 2, X)
+    assert_close(gradient(load(source, lowerings={"@held": held}), X), 2 * X * np.cos(X))
+    with pytest.raises(HloCallError, match=r"A lowering replaces stablehlo.sine.*vjp=False"):
+        gradient(load(source, lowerings={"stablehlo.sine": jnp.sin}), X)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: jnp.sin(x * x).sum(),
+        lambda x: jax.nn.log_softmax(W @ jax.nn.relu(W @ x))[0],
+        lambda x: jnp.log(lax.scan(lambda h, _: (jnp.tanh(W @ h), None), x * x, length=3)[0] + x * x + 1).sum(),
+    ],
+    ids=["smooth", "network", "loop"],
+)
+def test_an_order_past_the_recorded_ones_comes_from_the_ops_where_no_rule_is_lost(f):
+    assert_close(jax.hessian(load(saved(f, X, order=1)))(X), jax.hessian(f)(X))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        held,
+        lambda x: clipped(x * x) * 1e-3,
+        lambda x: jnp.where(x > 50, held(x), x * x),
+        lambda x: lax.cond(x[0] > 50, held, jnp.sin, x),
+    ],
+    ids=["everywhere", "for large cotangents", "far from the samples", "on a branch"],
+)
+def test_an_order_past_the_recorded_ones_is_refused_where_a_rule_may_be_lost(f):
+    module = load(saved(f, X, order=1))
+    assert_close(jax.jacfwd(module)(X), jax.jacrev(f)(X))
+    with pytest.raises(HloCallError, match=r"higher derivative.*vjp_order"):
+        jax.hessian(module)(X)
+
+
+def test_a_pullback_may_cover_some_arguments():
+    f = lambda p, x: held(p["w"] @ x + p["b"])
+    p, named = {"w": W, "b": 2 * X}, lambda g, *args: lowered(g, *args).as_text(debug_info=True)
+    of_weights = text_of(lambda p, x, g: jax.vjp(lambda p: f(p, x), p)[1](g), p, X, X)
+    module = load(named(f, p, X), vjp=of_weights)
+    assert_close(gradient(module, p, X), gradient(f, p, X))
+    with pytest.raises(HloCallError, match="no gradient for parameter 2"):
+        gradient(lambda x: module(p, x), X)
+
+
+def test_a_pullback_that_could_cover_either_of_two_arguments_is_refused():
+    with pytest.raises(HloCallError, match="whose types tell"):
+        load(lowered(lambda a, b: a * b, X, X), vjp=text_of(lambda a, b, g: b * g, X, X, X))
+
+
+def test_a_weight_that_a_batch_shares_needs_no_gradient_for_each_row():
+    f, table, ids = lambda table, ids: held(table[ids]).sum(), normal(50, 4), np.arange(60).reshape(2, 10, 3) % 50
+    batched = lambda f: lambda table: jax.vmap(jax.vmap(f, (None, 0)), (None, 0))(table, ids).sum()
+    module = load(live(f, table, ids[0, 0]))
+    assert "x50x4x" not in jax.jit(jax.grad(batched(module))).lower(table).as_text()
+    assert_close(derivatives(batched(module), table), derivatives(batched(f), table))
 
 
 def test_a_pullback_serves_only_its_own_function():
@@ -242,15 +301,12 @@ def test_lifted_weights_reach_the_pullback():
         assert_close(got, derivatives(lambda x: f(other, x), X))
 
 
-@pytest.mark.parametrize(("activation", "warns"), [(jnp.tanh, False), (held, True)])
-def test_lifted_weights_have_the_gradient_of_the_ops_and_a_warning_if_the_pullback_differs(activation, warns):
-    source = saved(lambda x: activation(x @ W), X)
-    (lifted, weights), (plain, _) = load(source).lift_weights(), load(source, vjp=False).lift_weights()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        of_weights, of_x = jax.grad(lambda *args: lifted(*args).sum(), (0, 1))(weights, X)
-    assert ["lifted weights" in str(warning.message) for warning in caught] == [True] * warns
-    assert_close((of_weights, of_x), (gradient(plain, weights, X), gradient(lambda x: activation(x @ W), X)))
+def test_lifted_weights_have_no_gradient_under_a_pullback_unless_the_ops_are_accepted():
+    source = saved(lambda x: jnp.tanh(x @ lax.stop_gradient(W)), X)
+    with pytest.raises(HloCallError, match=r"lifted weights.*vjp=False"):
+        gradient(*load(source).lift_weights(), X)
+    (got,) = gradient(*load(source, vjp=False).lift_weights(), X).values()
+    assert_close(got, np.outer(X, 1 - np.tanh(X @ W) ** 2))
 
 
 def test_a_pullback_with_a_constant_made_from_a_lifted_weight_is_refused():

@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from hlocall._jax.utils import marked, merge_lists, unmarked
+from hlocall._ops.custom_derivatives import differentiate_as
 
 Map = Callable[[list[Any], list[Any]], list[Any]]  # From the coefficients and a vector, to a vector.
 
@@ -25,12 +26,15 @@ class LinearMap:
     transpose: Map  # An entry of its vector that is known to be zero is None.
     tangent: Callable[..., list[Any]]  # From the coefficients, a vector, and the coefficients' tangents or None.
     results: Sequence[Any]  # Their avals.
+    transposable: Map | None = None  # The values of `transpose`, by ops that JAX can transpose in their turn.
 
     def __call__(self, coefficients: Sequence[Array], vector: Sequence[Array]) -> list[Array]:
         return _linear_map_p.bind(*coefficients, *vector, map=self, count=len(coefficients))
 
 
-def from_transpose(plain: Map, transpose: Map, untranspose: Callable[..., Any], results: Sequence[Any]) -> LinearMap:
+def from_transpose(
+    plain: Map, transpose: Map, untranspose: Callable[..., Any], results: Sequence[Any], is_transposable: bool = False
+) -> LinearMap:
     """The map whose value is `untranspose(pull, vector)`, where `pull` is its transpose with the coefficients given.
 
     `plain` is a cheaper `transpose`, whose derivative in the coefficients may be wrong.
@@ -51,7 +55,7 @@ def from_transpose(plain: Map, transpose: Map, untranspose: Callable[..., Any], 
     def apply(coefficients: list[Array], vector: list[Array]) -> list[Array]:
         return untranspose(functools.partial(plain, coefficients), vector)
 
-    return LinearMap(apply, transpose, tangent, results)
+    return LinearMap(apply, transpose, tangent, results, plain if is_transposable else None)
 
 
 _linear_map_p = Primitive("hlocall_linear_map")
@@ -86,13 +90,30 @@ def _batch(args: Sequence[Array], axes: Sequence[Any], *, map: LinearMap, count:
     def mapped(function: Callable[..., Any], *more_axes: Any) -> Any:
         return jax.vmap(function, (of_coefficients, *more_axes), axis_size=size)
 
-    def transpose(coefficients: list[Any], vector: list[Any]) -> list[Any]:
+    def by_rows(coefficients: list[Any], vector: list[Any]) -> list[Any]:
         rows = zip(mapped(map.transpose, 0)(coefficients, vector), of_vector, strict=True)
         return [x.sum(0) if axis is None else jnp.moveaxis(x, 0, axis) for x, axis in rows]
 
+    likes = [(x.shape, x.dtype) for x in args[count:]]
+
+    def at_once(coefficients: list[Any], vector: list[Any]) -> list[Any]:
+        """Map the linear map itself and transpose that, so that a shared weight needs no gradient for each row."""
+        zeros = [None if x is None else jnp.zeros(y.shape, y.dtype) for x, y in zip(vector, map.results, strict=True)]
+
+        def push(coefficients: list[Any], tangents: list[Any]) -> list[Any]:
+            assert map.transposable
+            return jax.vjp(functools.partial(map.transposable, coefficients), zeros)[1](tangents)[0]
+
+        pushed = functools.partial(mapped(push, of_vector), coefficients)
+        return jax.vjp(pushed, [jnp.zeros(*like) for like in likes])[1](vector)[0]
+
     results = [jax.core.ShapedArray((size, *aval.shape), aval.dtype) for aval in map.results]
     batched = LinearMap(
-        mapped(map.apply, of_vector), transpose, mapped(map.tangent, of_vector, of_coefficients), results
+        mapped(map.apply, of_vector),
+        functools.partial(differentiate_as, at_once, by_rows) if map.transposable and None in of_vector else by_rows,
+        mapped(map.tangent, of_vector, of_coefficients),
+        results,
+        map.transposable and at_once,
     )
     return batched(args[:count], args[count:]), [0] * len(results)
 
