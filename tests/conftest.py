@@ -3,6 +3,7 @@ import os
 
 import jax
 import pytest
+from sampling import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 
 pytest.register_assert_rewrite("passes")
 gc.set_threshold(100_000)  # Tracing makes many small objects, and the default collects far too often.
@@ -11,11 +12,3 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--every", type=int, default=1, metavar="N", help="run only every Nth test")
-
-
-def pytest_collection_modifyitems(config, items):
-    items[:] = items[:: config.getoption("every")]
