@@ -83,6 +83,14 @@ def outside_shard_map() -> Any:
     return private("jax._src.config:_check_vma", otherwise=contextlib.nullcontext)(False)
 
 
+def automatic_devices(context: Any) -> int | None:
+    """How many devices XLA partitions a lowering over: 0 inside `jax.shard_map`, or None if that leaves some axes."""
+    axes = context.axis_context
+    if hasattr(axes, "manual_axes"):
+        return 0 if set(axes.manual_axes) == set(axes.mesh.axis_names) else None
+    return getattr(axes, "num_devices", None)
+
+
 def lower_for_export(traced: Any, platform: str) -> ir.Module:
     """Lower as `jax.export` does, with constants kept inside and no op that is only weeks old, but keep CHLO's ops."""
     parameters = mlir.LoweringParameters(for_export=True, hoist_constants_as_args=False)
@@ -97,7 +105,10 @@ def can_call_host(lowering: Any) -> bool:
     module = lowering.module_context
     manual = getattr(module.axis_context, "manual_axes", None)
     is_partly_manual = manual is not None and manual != frozenset(module.axis_context.mesh.axis_names)
-    is_here = module.backend is not None and module.get_backend(optional=True) is not None
+    try:
+        is_here = module.backend is not None and module.get_backend(optional=True) is not None
+    except RuntimeError:  # Its backend only compiles, for a device that this machine lacks.
+        is_here = False
     return is_here and not is_partly_manual and not module.lowering_parameters.for_export
 
 

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlocall._ir import Block, Builder, Op, Trait, Value, each_block, remove_dead_code, rewrite, substitute
+from hlocall._ir import Block, Builder, Op, Trait, Value, each_block, remove_dead_code, rewrite
 from hlocall._ops.contraction import conv_numbers
 from hlocall._ops.monoids import monoid_of
+from hlocall._tuning.elementwise_regions import regions_with_shape
 
 Order = tuple[int, ...]  # For each axis of a turned array, the axis of the original.
 
@@ -97,7 +98,8 @@ def _is_symmetric(op: Op) -> bool:
 
 def _in_order(builder: Builder, op: Op, order: Order) -> Op | None:
     """The op on turned operands, or None if it cannot be turned."""
-    attributes, regions = dict(op.attributes), op.regions
+    attributes = dict(op.attributes)
+    regions: tuple[Block, ...] | None = op.regions
     if op.name == "stablehlo.reduce_window":
         # Of equal elements in a window, the first has the gradient. It must stay the first.
         sliding = [axis for axis in order if op["window_dimensions"][axis] > 1]
@@ -108,19 +110,11 @@ def _in_order(builder: Builder, op: Op, order: Order) -> Op | None:
             attributes[name] = tuple(op[name][axis] for axis in order)
     elif name := _NAMING_AXES.get(op.name, ""):
         attributes[name] = _places(order, op[name]) if isinstance(op[name], tuple) else order.index(op[name])
-    elif op.has(Trait.ELEMENTWISE) and all(_is_elementwise(region, op.type.shape) for region in regions):
-        regions = tuple(_with_shape(region, [op.type.shape[axis] for axis in order]) for region in regions)
+    elif op.has(Trait.ELEMENTWISE):
+        regions = regions_with_shape(op, [op.type.shape[axis] for axis in order])
+        if regions is None:
+            return None
     else:
         return None
     operands = tuple(_turned(builder, x, order) for x in op.operands)
     return op.replace(operands=operands, attributes=attributes, regions=regions)
-
-
-def _is_elementwise(region: Block, shape: tuple[int, ...]) -> bool:
-    """Whether it would compute the same at any shape."""
-    alike = all(x.shape in (shape, ()) and (not x.is_constant or x.splat is not None) for x in region.values())
-    return alike and not region.captures and all(op.has(Trait.ELEMENTWISE) for op in region.walk())
-
-
-def _with_shape(region: Block, shape: Sequence[int]) -> Block:
-    return substitute(region, lambda x: Value(x.type.with_shape(shape), x.data) if x.shape else x)
