@@ -17,10 +17,10 @@ from hlocall._jax.utils import is_floating, marked, merge_lists, unmarked
 from hlocall._ops import evaluate
 from hlocall._ops.callbacks import nan_if
 from hlocall._ops.custom_derivatives import differentiate_as, symbolic_jvp, zero_tangent
+from hlocall._ops.linear_map import Map, from_transpose
 from hlocall._pullbacks import forward_mode
 from hlocall._pullbacks.agreement import agrees_with_ops
 from hlocall._pullbacks.cotangents import is_linear, split_at_cotangents, with_zeros
-from hlocall._pullbacks.linear_map import Map, from_transpose
 from hlocall._pullbacks.signature import check_fit, floating_part, placeholders
 from hlocall._tuning import share_work
 

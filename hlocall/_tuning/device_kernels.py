@@ -15,9 +15,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from hlocall._jax.linear_map import LinearMap
 from hlocall._jax.sealed_jaxpr import tracing
 from hlocall._jax.utils import marked, merge_lists, unmarked
+from hlocall._ops.linear_map import LinearMap
 
 Function = Callable[..., Sequence[Array]]
 FindKernel = Callable[[Any], Function | None]  # From a lowering's `ModuleContext` to the kernel, if its device has one.
