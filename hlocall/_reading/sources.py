@@ -15,17 +15,12 @@ from hlocall._ir import ParsedModule
 from hlocall._jax.jaxlib_compat import to_bytecode
 from hlocall._reading import parsers
 from hlocall._reading.blobs import cut_blobs
+from hlocall._reading.foreign_files import refuse_folder, refuse_foreign_file
 from hlocall._reading.jax_signatures import exported_signature, lowered_signature, read_export, with_signature
 from hlocall._reading.worker import isolated
 
 Source = str | bytes | bytearray | memoryview | os.PathLike[str] | jax.export.Exported | jax.stages.Lowered
 
-_FOREIGN_FILES = {
-    (b"\xff\xfe", b"\xfe\xff", b"\x00\x00\xfe\xff"): "UTF-16 or UTF-32 text. Save it as UTF-8",
-    (b"PK\x03\x04",): "a zip archive, such as a .npz or a PyTorch checkpoint. Pass the module itself",
-    (b"\x1f\x8b",): "gzip data. Decompress it first",
-    (b"\x93NUMPY",): "a NumPy array. Pass the module first, then its arguments",
-}
 _WIDE_TEXT = re.compile(r"[^\x00]{0,3}(?:\x00[\t-~]){4}")  # UTF-16: every other byte is NUL.
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19]")
 _HLO_TEXT = re.compile(r"^[ \t]*+(?:HloModule|ENTRY)\s", re.MULTILINE)
@@ -83,6 +78,7 @@ def _identify(source: Source) -> tuple[Any, Hashable, int]:
         data = bytes(source)
     elif isinstance(source, os.PathLike):
         try:
+            refuse_folder(pathlib.Path(source))
             data = pathlib.Path(source).read_bytes()
         except TimeoutError:  # The caller's own.
             raise
@@ -102,11 +98,9 @@ def read(content: Any, order: int = 0) -> ParsedModule:
         return with_signature(read(content.mlir_module_serialized), exported_signature(content), content.has_vjp())
     if isinstance(content, str):
         return _read_text(content)
-    for magic, what in _FOREIGN_FILES.items():
-        if content.startswith(magic):
-            raise ReadError(f"This is not a module but {what}.")
     if content.startswith(b"ML\xefR"):
         return isolated("MLIR bytecode", len(content), parsers.read_bytecode, [content])
+    refuse_foreign_file(content)
     if not _CONTROL.search(content, 0, 4096) or _WIDE_TEXT.match(content[:16].decode("latin-1")):
         return _read_text(content)
     if content.startswith(b"\n"):  # The tag of an HloModuleProto's first field, its name.
