@@ -4,7 +4,6 @@ import argparse
 import importlib.metadata
 import os
 import pathlib
-import re
 import signal
 import sys
 import warnings
@@ -16,19 +15,13 @@ import jax
 from hlocall._cli.check import check
 from hlocall._cli.files import check_output
 from hlocall._cli.inspection import inspect
+from hlocall._cli.julia import julia
 from hlocall._cli.running import grad, run
-from hlocall._cli.terminal import on_signal, say
-from hlocall._errors import BUGS, HloCallError, InternalError, Message
+from hlocall._cli.terminal import for_commands, on_signal, say
+from hlocall._errors import BUGS, HloCallError, InternalError
 
 _FILES = ".npz, .npy or .safetensors files, whose arrays bind by name or in order"
-# The library's advice is in terms of its keywords.
-_OPTIONS = {
-    r'layout="(\w+)"': r"--layout \1",
-    r"\bfunc=": "--func",
-    r"\bnames=": "--names",
-    r"\bvjp=False": "--no-vjp",
-    r"\bvjp=": "--vjp",
-}
+_EXAMPLES = "example inputs, needed only to fix dynamic sizes"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,7 +30,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="hlocall", description="Inspect, run, differentiate and check a StableHLO module.")
+    parser = _Parser(prog="hlocall", description="Inspect, run, differentiate, check or wrap a StableHLO module.")
     parser.add_argument("--version", action="version", version=f"hlocall {_version()} (JAX {jax.__version__})")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -59,8 +52,9 @@ def _parser() -> argparse.ArgumentParser:
 
     command(inspect).add_argument("--json", action="store_true", help="print the report as JSON")
     command(run, _FILES, "OUT.npz")
-    command(grad, "example inputs, needed only to fix dynamic sizes", "VJP.mlir")
+    command(grad, _EXAMPLES, "VJP.mlir")
     command(check, f"{_FILES} (default: random)")
+    command(julia, _EXAMPLES, "NAME.jl")
     return parser
 
 
@@ -82,10 +76,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _report(level: str, message: object) -> None:
-    text = message.text("command") if isinstance(message, Message) else str(message)
-    for keyword, option in _OPTIONS.items():
-        text = re.sub(keyword, option, text)
-    say(f"hlocall: {level}: {text}", sys.stderr)
+    say(f"hlocall: {level}: {for_commands(message)}", sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

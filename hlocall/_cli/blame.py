@@ -17,6 +17,7 @@ from hlocall._ir import Block, Function, Op, Trait, Value
 from hlocall._jax.utils import floating_vjp, is_floating
 from hlocall._module.bundle import Bundle
 from hlocall._ops import evaluate
+from hlocall._options import Options
 
 Known = dict[Value, np.ndarray]
 
@@ -26,6 +27,11 @@ _TRIPS_SEARCHED = 1000
 def _closed(region: Block) -> Block:
     """A region that takes what it captures as further arguments."""
     return region.replace(args=region.args + region.captures)
+
+
+def on_cpu(options: Options) -> Options:
+    """A module for several platforms is checked by its code for the CPU, which is where XLA alone runs it."""
+    return dataclasses.replace(options, platform="cpu")
 
 
 def alone(op: Op) -> Block:
@@ -166,9 +172,9 @@ def wrong_value(bundle: Bundle, function: Function, args: Arrays) -> Op | None:
     values = tuple(dict.fromkeys(value for op in ops for value in op.results))
     try:
         exposed = dataclasses.replace(function, body=function.body.replace(results=values))
-        block = _pipeline.run_passes(exposed, [x.shape for x in args], bundle.options)
+        block = _pipeline.run_passes(exposed, [x.shape for x in args], on_cpu(bundle.options))
         got = dict(zip(values, compiled(block)(args), strict=True))
-        want = reference.results(bundle.program.source.content, function.name, args, [places[op] for op in ops])
+        want = reference.results(bundle, args, [places[op] for op in ops])
     except (HloCallError, reference.CannotRun):
         return None
     if len(want) != len(values):  # Some op gives a tuple or a token.

@@ -13,9 +13,9 @@ from hlocall import _pipeline
 from hlocall._cli import blame, reference
 from hlocall._cli.files import read_inputs
 from hlocall._cli.numerics import Arrays, GradientCheck, Verdict, compiled, difference, epsilon, jiggled
-from hlocall._cli.running import GRADIENT_SOURCES, as_written, declared, gradient_source, read_bundle
+from hlocall._cli.running import GRADIENT_SOURCES, as_written, declared, flat_call, gradient_source, read_bundle
 from hlocall._cli.samples import MOST_TRIPS, capped, example_shape, samples
-from hlocall._cli.terminal import Progress, progress, say
+from hlocall._cli.terminal import Progress, for_commands, progress, say
 from hlocall._derivatives import doubts
 from hlocall._errors import HloCallError, UnsupportedError
 from hlocall._ir import Block, Function, Op
@@ -43,7 +43,10 @@ def check(options: argparse.Namespace) -> int:
         _pipeline.check(function)
     if kernel := next((op for op in function.body.walk() if op.name == "hlocall.custom_call"), None):
         raise UnsupportedError(f"{kernel.origin} is native code, which check does not run.")
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+    # Finite differences need float64, which some accelerators lack, and others round a product's operands to TF32.
+    if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
+        jax.config.update("jax_platforms", f"{jax.config.jax_platforms},cpu")
+    with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True), jax.default_matmul_precision("highest"):
         signature = Signature.of(function, bundle.options)
         given = declared(read_inputs(options.inputs, signature), signature) if options.inputs else None
         try:
@@ -52,14 +55,14 @@ def check(options: argparse.Namespace) -> int:
             advice = (
                 "" if given or not function.body.args else "\nThe inputs were random. To use real ones, give INPUTS."
             )
-            raise _Failure(f"{failure}{advice}") from None
+            raise _Failure(*failure.args, advice) from None
     return 0
 
 
 def _check(bundle: Bundle, function: Function, given: Arrays | None) -> None:
     with progress("compiling and running the module"):
         shapes = [x.shape for x in given] if given else [example_shape(x.type) for x in function.body.args]
-        block = _pipeline.run_passes(function, shapes, as_written(bundle).options)
+        block = _pipeline.run_passes(function, shapes, blame.on_cpu(as_written(bundle).options))
         raised, block = block, track_callbacks(block)
         inputs, results = (given, compiled(block)(given)) if given else _random_run(block)
     if block is not raised:
@@ -108,7 +111,7 @@ def _cause(search: Callable[[Progress], Op | None], otherwise: str = "") -> str:
 def _check_values(bundle: Bundle, function: Function, block: Block, inputs: Arrays, results: Arrays) -> str:
     if callback := next((op for op in function.body.walk() if op.name == CALLBACK), None):
         return f"NOT COMPARED, as XLA alone would follow the address in {callback.origin}."
-    eps, with_xla = epsilon(block), functools.partial(reference.results, bundle.program.source.content, function.name)
+    eps, with_xla = epsilon(block), functools.partial(reference.results, bundle)
     try:
         with progress("running the module with XLA alone"):
             wanted = with_xla(inputs)
@@ -131,7 +134,7 @@ def _check_pullback(bundle: Bundle, block: Block, inputs: Arrays) -> str:
         return "there is none, as that takes a floating input and a floating result."
     module = Module(dataclasses.replace(bundle, layout="row"))
     with progress("compiling and running the gradient"):
-        test = GradientCheck(block, inputs, lambda args: module(*args))
+        test = GradientCheck(block, inputs, lambda args: flat_call(module)(*args))
     for index, gradient in test.gradients.items():
         if not blame.is_finite(gradient):
             raise _Failure(f"The pullback's gradient of {module._signature.describe(index)} is not finite.")
@@ -152,7 +155,7 @@ def _check_gradient(function: Function, block: Block, inputs: Arrays) -> str:
         with progress("compiling and running the gradient"):
             test = GradientCheck(block, inputs)
     except (UnsupportedError, NotImplementedError) as error:
-        return f"NOT COMPARED: {error}"
+        return f"NOT COMPARED: {for_commands(error)}"
     describe = Signature.of(function, Options()).describe
     for index, gradient in test.gradients.items():
         if not blame.is_finite(gradient):

@@ -4,7 +4,6 @@ import contextlib
 import os
 import pathlib
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
@@ -15,13 +14,13 @@ import safetensors
 from hlocall._cli.terminal import unwinding_on_signals
 from hlocall._errors import BindingError, HloCallError
 from hlocall._ir import DTYPES, kind
+from hlocall._module.key_order import check_key_order
 from hlocall._module.matching import match
 from hlocall._module.signature import Signature
-from hlocall._module.trees import Leaf
+from hlocall._module.trees import Leaf, array_number
 from hlocall._module.type_rules import check_types, conform
 from hlocall._writing import written_atomically
 
-_POSITIONAL = re.compile(r"arr_\d+")
 # Plainer words for NumPy's refusals, by what they mention.
 _REFUSALS = {
     "pickle": "it holds Python objects, which are never unpickled",
@@ -36,29 +35,36 @@ _SAFETENSORS_DTYPES = {
 
 def read_inputs(paths: Sequence[pathlib.Path], signature: Signature) -> list[np.ndarray]:
     """The arrays in these files: one for each parameter, of its type and in the caller's layout."""
-    leaves, arrays = [], []
+    leaves, arrays, keys = [], [], []
     names = {parameter.name for parameter in signature.parameters}
     for number, path in enumerate(paths):
         for key, array in _read(path).items():
-            is_named = key in names or not (key == "" or _POSITIONAL.fullmatch(key))
+            is_named = key in names or not (key == "" or _position(key) is not None)
             leaves.append(Leaf(number, (key,) if is_named else (), f"{key} in {path}" if key else str(path)))
             arrays.append(array)
+            keys.append(key)
     sources = match(signature, leaves)
+    _refuse_guesses(signature, [leaves[source] for source in sources], [keys[source] for source in sources])
     wheres = [leaves[source].where for source in sources]
     inputs = [
         conform(_recovered(arrays[source], signature.inputs[i].dtype), wheres[i], signature, i)
         for i, source in enumerate(sources)
     ]
     check_types(signature, list(map(jax.typeof, inputs)), wheres)
-    guesses = [
-        f"{name} as parameter {i}"
-        for i, (source, parameter) in enumerate(zip(sources, signature.parameters, strict=True))
-        if (name := leaves[source].name) not in (None, parameter.name, *parameter.aliases)
-    ]
-    if len(guesses) > 1:
-        listed = ", ".join(guesses[:6]) + ", and so on" * (len(guesses) > 6)
-        warnings.warn(f"The module lacks these names, so they bind in order: {listed}. See --names.", stacklevel=1)
     return inputs
+
+
+def _refuse_guesses(signature: Signature, leaves: Sequence[Leaf], keys: Sequence[str]) -> None:
+    """A file's keys have no order that can be trusted, unless they are positions. Each parameter has its leaf here."""
+    pairs = enumerate(zip(leaves, signature.parameters, strict=True))
+    unmatched = {i: leaf for i, (leaf, p) in pairs if not leaf.name or leaf.name not in (p.name, *p.aliases)}
+    unordered = {leaf.argument for leaf in unmatched.values() if leaf.name}
+    guessed = {i: leaf for i, leaf in unmatched.items() if leaf.argument in unordered}
+    check_key_order(signature, {i: leaf._replace(keys=(keys[i],), sorted_depths=(0,)) for i, leaf in guessed.items()})
+
+
+def _position(key: str) -> int | None:
+    return array_number(key) if key.startswith("arr_") else array_number(f"arr_{key}")
 
 
 def _read(path: pathlib.Path) -> dict[str, np.ndarray]:

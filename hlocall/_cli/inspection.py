@@ -14,7 +14,7 @@ from hlocall import _pipeline
 from hlocall._cli.blame import alone
 from hlocall._cli.running import GRADIENT_SOURCES, as_written, gradient_source, read_bundle
 from hlocall._cli.samples import example_shape
-from hlocall._cli.terminal import progress, say, table
+from hlocall._cli.terminal import for_commands, progress, say, table
 from hlocall._derivatives.doubts import find_doubts
 from hlocall._errors import HloCallError
 from hlocall._ir import Block, Function, Op, Trait
@@ -103,7 +103,7 @@ def _findings(function: Function, options: Options) -> tuple[Block, Findings, Fi
                 {},
             )
         except HloCallError as failure:
-            error = None if unsupported else str(failure)
+            error = None if unsupported else for_commands(failure)
     undifferentiable: Findings = {}
     verdicts: dict[object, tuple[str | None, bool]] = {}
     for op in block.walk():
@@ -133,9 +133,9 @@ def _tried(op: Op) -> tuple[str | None, bool]:
     try:
         jax.eval_shape(function, likes)
     except HloCallError as error:
-        return str(error).removeprefix(f"{op.origin} "), False
+        return for_commands(error).removeprefix(f"{op.origin} "), False
     try:
         jax.eval_shape(differentiate, likes)
     except Exception as error:  # JAX refuses a derivative with errors of several classes.
-        return str(error).removeprefix(f"{op.origin} "), True
+        return for_commands(error).removeprefix(f"{op.origin} "), True
     return None, True

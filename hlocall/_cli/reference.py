@@ -8,7 +8,7 @@ import os
 import re
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend.backend
@@ -18,6 +18,7 @@ from jaxlib.mlir import ir
 
 from hlocall._export.portable import operations
 from hlocall._jax import jaxlib_compat
+from hlocall._module.bundle import Bundle
 
 Place = tuple[str, int]  # An op of one function: its name, and how many of that name come before it.
 
@@ -26,15 +27,28 @@ class CannotRun(Exception):
     """XLA alone cannot run the module, for the reason given."""
 
 
+class _Function(NamedTuple):
+    source: bytes
+    name: str
+    # What a saved module records of an `Exported` or a `Lowered`: the arguments that @main takes, and its platforms.
+    kept: tuple[int, ...] | None
+    platforms: tuple[str, ...]
+
+
 def place_of(name: str, counts: collections.Counter[str]) -> Place:
     counts[name] += 1
     return name, counts[name] - 1
 
 
-def results(source: bytes, func: str, inputs: Sequence[np.ndarray], places: Sequence[Place] = ()) -> list[np.ndarray]:
+def results(bundle: Bundle, inputs: Sequence[np.ndarray], places: Sequence[Place] = ()) -> list[np.ndarray]:
     """The function's results, or those of the ops at `places`."""
+    source, signature = bundle.program.source.content, bundle.program.jax_signature
+    if bundle.lifts or bundle.float_type or (signature and signature.constants):
+        raise CannotRun("it has only the source, to which hoisted constants, lift_weights or astype make a change")
+    recorded = (signature.kept, signature.platforms) if signature else (None, ())
+    function = _Function(source.encode() if isinstance(source, str) else source, bundle.function.name, *recorded)
     try:
-        _child().send((source, func, inputs, places))
+        _child().send((function, inputs, places))
         answer = _child().recv()
     except (EOFError, OSError):
         _child.cache_clear()
@@ -66,10 +80,10 @@ def _serve(pipe: Any) -> None:
             pipe.send(_answer(*pipe.recv()))
 
 
-def _answer(source: bytes, func: str, inputs: Sequence[np.ndarray], places: Sequence[Place]) -> list[np.ndarray] | str:
+def _answer(function: _Function, inputs: Sequence[np.ndarray], places: Sequence[Place]) -> list[np.ndarray] | str:
     """The results, or why there are none."""
     try:
-        executable, fill = _compiled(source, func, tuple(x.shape for x in inputs), tuple(places))
+        executable, fill = _compiled(function, tuple(x.shape for x in inputs), tuple(places))
         return list(map(np.asarray, executable.execute([jax.device_put(x) for x in fill(inputs)])))
     except Exception as error:
         first = re.search(r"error: (?:\S*:\d+:\d+: )?(.*)", str(error))  # Of MLIR's many lines.
@@ -77,17 +91,20 @@ def _answer(source: bytes, func: str, inputs: Sequence[np.ndarray], places: Sequ
 
 
 @functools.lru_cache(1)
-def _compiled(source: bytes, func: str, shapes: Any, places: tuple[Place, ...]) -> tuple[Any, Any]:
+def _compiled(function: _Function, shapes: Any, places: tuple[Place, ...]) -> tuple[Any, Any]:
     """The executable, and a function from the inputs as hlocall takes them to the arguments of that."""
     with jaxlib_compat.new_context(), ir.Location.unknown():
+        source, func, kept, platforms = function
         module, exported = _parse(source)
+        if exported is not None:
+            kept, platforms = exported.module_kept_var_idx, exported.platforms
         if any(op.name == "mhlo.bitcast" for op in operations(module.operation)):
             raise CannotRun("it would choose new layouts, and so change what a bitcast gives")
         entry = _make_entry(module, func)
         arguments = list(entry.regions[0].blocks[0].arguments)
-        is_whole = exported is not None and func == "main"
-        kept = exported.module_kept_var_idx if is_whole else range(len(shapes))
-        platform = exported.platforms.index("cpu") if is_whole and "cpu" in exported.platforms else 0
+        if kept is None or func != "main":
+            kept, platforms = tuple(range(len(shapes))), ()
+        platform = platforms.index("cpu") if "cpu" in platforms else 0
         leading = [np.asarray(platform, f"i{a.type.element_type.width // 8}") for a in arguments[: -len(kept) or None]]
         is_dynamic = any(not argument.type.has_static_shape for argument in arguments)
         for argument, i in zip(arguments[len(leading) :], kept, strict=True):

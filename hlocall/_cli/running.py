@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,6 +32,24 @@ def read_bundle(options: argparse.Namespace) -> Bundle:
     return Request.of(options.file, options.layout, options.func, options.names, None, options.vjp).bundle()
 
 
+def read_module(options: argparse.Namespace) -> Module:
+    with progress("reading the module"):
+        return load(options.file, layout=options.layout, func=options.func, names=options.names, vjp=options.vjp)
+
+
+def flat_call(module: Module) -> Callable[..., list[Array]]:
+    """The module from one array for each parameter to a list of results, even if it is an imported model."""
+    return lambda *arrays: list(module._results(arrays, {}, None))
+
+
+def example_types(options: argparse.Namespace, signature: Signature) -> list[jax.ShapeDtypeStruct]:
+    """The parameters' types, in the caller's layout. The command's INPUTS fix any dynamic size."""
+    examples: Any = read_inputs(options.inputs, signature) if options.inputs else signature.inputs
+    if any(None in x.shape for x in examples):
+        raise ShapeError(f"@{signature.function} has dynamic sizes, and this command needs fixed ones. Give it INPUTS.")
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in examples]
+
+
 def gradient_source(bundle: Bundle) -> str:
     """A key of `GRADIENT_SOURCES`."""
     if bundle.vjp is not None:
@@ -59,11 +77,10 @@ def run(options: argparse.Namespace) -> int:
     """Call the module on arrays from files, and save its results as arr_0, arr_1 and so on."""
     if options.output.suffix in (".npy", ".safetensors"):
         raise HloCallError(f"Results are written as a .npz archive, so {options.output} is the wrong name for them.")
-    with progress("reading the module"):
-        module = load(options.file, layout=options.layout, func=options.func, names=options.names)
+    module = read_module(options)
     with wide_enough(module._signature), progress("compiling and running"):
         inputs = read_inputs(options.inputs, module._signature)
-        results = list(map(np.asarray, jax.tree.leaves(module(inputs))))
+        results = list(map(np.asarray, flat_call(module)(*inputs)))
     stored = [y.astype(storable(y.dtype), copy=False) for y in results]
     with output_file(options.output) as file:
         np.savez(file, *stored)
@@ -88,16 +105,18 @@ def grad(options: argparse.Namespace) -> int:
         )
 
     def vjp(*args: Array) -> Sequence[Array]:
-        return floating_vjp(module, args[: len(moving)])[1](list(args[len(moving) :]))
+        return floating_vjp(lambda inputs: flat_call(module)(*inputs), args[: len(moving)])[1](
+            list(args[len(moving) :])
+        )
 
     with wide_enough(signature), progress("differentiating"):
-        examples: Any = declared(read_inputs(options.inputs, signature), signature) if options.inputs else module.inputs
-        if any(None in x.shape for x in examples):
-            raise ShapeError(f"@{function.name} has dynamic sizes, and its gradient needs fixed ones. Give it INPUTS.")
-        likes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in examples]
-        results = marked(jax.tree.leaves(jax.eval_shape(module, likes)), moved)
+        order = -1 if signature.is_column_major else 1
+        likes = [jax.ShapeDtypeStruct(x.shape[::order], x.dtype) for x in example_types(options, signature)]
+        results = marked(jax.eval_shape(flat_call(module), *likes), moved)
         paths = [*function.paths, *(Path(f"cotangent_{i}") for i in marked(range(len(moved)), moved))]
-        text = export_flat(vjp, f"vjp_{function.name}", likes + results, paths, False)
+        # The start of a module's name tells its producer, whose order of keys and axes the gradient keeps.
+        name = f"{function.module_name}_vjp"
+        text = export_flat(vjp, name, likes + results, paths, False, module_name=name)
     with output_file(options.output) as file:
         file.write(text.encode())
     say(

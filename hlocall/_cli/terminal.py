@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hlocall._errors import Message
 from hlocall._module.display import printable
 
 T = TypeVar("T")
@@ -22,6 +23,11 @@ def say(text: str, stream: TextIO | None = None) -> None:
     encoding = stream.encoding or "utf-8"
     text = "\n".join(map(printable, text.split("\n")))
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def for_commands(message: object) -> str:
+    """An error or a warning, with the advice that a user of the command line can follow."""
+    return message.text("command") if isinstance(message, Message) else str(message)
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:

@@ -11,6 +11,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from hlocall._derivatives.kink_sides import UNALIGNED
+from hlocall._errors import Hint, HloCallWarning
 from hlocall._ir import Block, Op, Origin, Trait, Value
 from hlocall._ir.dataflow import Dataflow
 from hlocall._jax.custom_jvp import custom_jvp
@@ -125,8 +126,13 @@ def _unaligned(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Sequence[
 
 def warn(function: str, doubt: object) -> None:
     warnings.warn(
-        f"The gradient of @{function} is that of its ops, and may not be its producer's: {doubt}. Pass the producer's "
-        "pullback as vjp=, or accept the gradient of the ops with vjp=False.",
+        HloCallWarning(
+            f"The gradient of @{function} is that of its ops, and may not be its producer's: {doubt}.",
+            Hint(
+                "Pass the producer's pullback as vjp=, or accept the gradient of the ops with vjp=False.",
+                "Pass the producer's pullback as --vjp, or accept the gradient of the ops with --no-vjp.",
+            ),
+        ),
         stacklevel=1,
     )
 

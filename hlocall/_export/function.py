@@ -71,6 +71,7 @@ def export_flat(
     is_column_major: bool,
     vjp: bool = False,
     arguments: Sequence[str] = (),
+    module_name: str | None = None,
 ) -> str:
     """Export a function from arrays, with the shapes and types of `likes`, to a pytree of arrays."""
     structure: dict[str, Any] = {"arguments": arguments}
@@ -102,6 +103,8 @@ def export_flat(
         ]
         entry.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, tables)))
         entry.attributes[STRUCTURE_ATTRIBUTE] = ir.StringAttr.get(json.dumps(structure))
+        if module_name is not None:
+            module.operation.attributes["sym_name"] = ir.StringAttr.get(module_name)
         if "res_attrs" in entry.attributes:  # They would name the results by their places in our own list.
             del entry.attributes["res_attrs"]
         module.operation.verify()

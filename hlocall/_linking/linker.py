@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hlocall import _limits
-from hlocall._errors import BindingError, LimitError, ReadError, UnsupportedError
+from hlocall._errors import BindingError, Hint, LimitError, ReadError, UnsupportedError
 from hlocall._ir import Block, Function, Op, ParsedModule, Path, Symbol, Value
 from hlocall._linking.meshes import for_one_device
 from hlocall._linking.platforms import without_platform_index
@@ -39,7 +39,7 @@ def _entry_function(parsed: ParsedModule, name: str) -> Function:
     if not parsed.functions:
         raise ReadError("The module is empty: it has no function.")
     choices = ", ".join(repr(function.name) for function in (public or list(parsed.functions.values()))[:20])
-    raise BindingError(f"The module has no function {name!r}. Pass func= one of: {choices}.")
+    raise BindingError(f"The module has no function {name!r}. Pass", Hint("func=", "--func"), f"one of: {choices}.")
 
 
 def link(parsed: ParsedModule, func: str, lowerings: Lowerings) -> Function:

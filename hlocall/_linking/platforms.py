@@ -77,6 +77,8 @@ def by_platform(names: Sequence[str], build: Callable[[str], Raised]) -> Raised:
             return [*functions[name](*args), lax.full((), 0, np.int32)][: len(likes)]  # Another may have a status.
 
         branches = {name: functools.partial(run, name) for name in names}
+        if "cpu" in names[1:]:  # `export` lowers for a platform of this name, and a CPU's code suits that best.
+            branches["portable"] = branches["cpu"]
         return lax.platform_dependent(*args, default=branches.pop(names[0]), **branches)
 
     return chosen

@@ -94,7 +94,7 @@ def _unless_cut_off(op: Op, trips: Array, state: State) -> State:
     """Past its capacity the replay stops early. That is an error, or NaN in a program that cannot raise one."""
     fault = (
         f"{op.origin} cannot be differentiated: it takes more than {_limits.LOOP_TRIPS:,} trips, which is the limit "
-        "for a loop whose length depends on data. Give it a fixed length, or pass the producer's pullback as vjp=."
+        "for a loop whose length depends on data. Give it a fixed length, or give the producer's pullback as its vjp."
     )
     is_cut_off = (trips > _limits.LOOP_TRIPS).astype(np.int32)
     is_whole = raise_unless_zero(is_cut_off, lambda code: LimitError(fault), without_host=None) == 0

@@ -18,8 +18,10 @@ import safetensors.numpy
 from helpers import assert_close, lowered, normal, text_of, xla
 from jax import lax
 
-from hlocall import export, hlo_call, load
+from hlocall import HloCallError, Module, export, hlo_call, load
 from hlocall._cli import files, main, terminal
+from hlocall._module.bundle import Bundle
+from hlocall._module.interface import Interface
 from hlocall._ops import RULES
 
 A, B, X = normal(2, 3), normal(3, 4), np.float32([0.5, -1, 2, 3])
@@ -36,6 +38,7 @@ def module(*lines, type="tensor<4xf32>"):
 
 
 SQUARE = module("%y = stablehlo.multiply %x, %x : T")
+SUBTRACT = module("%y = stablehlo.subtract %x, %z : T").replace("(%x", "(%x: tensor<4xf32>, %z")
 
 
 @pytest.fixture
@@ -120,13 +123,24 @@ def test_run_binds_several_files_by_name_and_in_order(hlocall):
     assert_close(saved(), [(A - A * A) @ B, 8])
 
 
-def test_names_that_the_module_lacks_bind_in_stored_order_with_a_warning(hlocall):
-    np.savez("in", z=X, a=X * X)
-    _, _, err = hlocall("run m in.npz -o out.npz", text_of(jnp.subtract, X, X))
-    assert "z as parameter 0, a as parameter 1" in err
-    assert_close(saved(), [X - X * X])
-    assert hlocall("run m in.npz -o out.npz --names a,z")[2] == ""
+@pytest.mark.parametrize("text", [lambda: text_of(jnp.subtract, X, X), lambda: SUBTRACT], ids=["jax", "other"])
+@pytest.mark.parametrize("keys", [("z", "a"), ("layer_2", "layer_10"), ("z", "arr_0")], ids="+".join)
+@pytest.mark.parametrize("save", [lambda d: np.savez("in", **d), lambda d: safetensors.numpy.save_file(d, "in.npz")])
+def test_arrays_that_could_change_places_are_not_bound_by_a_guess(hlocall, save, keys, text):
+    save(dict(zip(keys, (X, X * X), strict=True)))
+    status, _, err = hlocall("run m in.npz -o out.npz", text())
+    assert status == 1 and "could change places" in err and "--names" in err and "OrderedDict" not in err
+    assert hlocall(f"run m in.npz -o out.npz --names {keys[1]},{keys[0]}")[2] == ""
     assert_close(saved(), [X * X - X])
+
+
+def test_names_that_the_module_lacks_bind_in_stored_order_where_the_types_prove_it(hlocall):
+    np.savez("in", z=A, a=B)
+    assert hlocall("run m in.npz -o out.npz", text_of(jnp.matmul, A, B))[::2] == (0, "")
+    assert_close(saved(), [A @ B])
+    np.savez("in", a=B, z=A)
+    status, _, err = hlocall("run m in.npz -o out.npz")
+    assert status == 1 and "--names" in err and "OrderedDict" not in err
 
 
 @pytest.mark.parametrize("type, x", [("f64", X.astype(np.float64) + 1e-12), ("i64", np.arange(4) + 2**31)])
@@ -178,6 +192,9 @@ ERRORS = {
     "run m x.npy -o out.npy": "wrong name",
     "grad integer -o out.npz": "no floating input",
     "grad dynamic -o out.npz": "Give it INPUTS",
+    "julia m -o my-model.jl": "cannot name one in Julia",
+    "julia m -o end.jl": "cannot name one in Julia",
+    "julia dynamic -o f.jl": "Give it INPUTS",
     "check callback": "host callback",
 }
 
@@ -216,7 +233,7 @@ def test_a_write_that_fails_halfway_keeps_the_old_file(hlocall, monkeypatch, err
 
 
 def test_sigterm_leaves_no_draft(tmp_path):
-    with pytest.raises(SystemExit, match="143"), files.written_atomically(tmp_path / "out.npz"):
+    with pytest.raises(SystemExit, match="143"), files.output_file(tmp_path / "out.npz"):
         signal.raise_signal(signal.SIGTERM)
     assert not list(tmp_path.iterdir())
 
@@ -230,6 +247,71 @@ def test_grad_writes_the_vjp_of_the_floating_inputs_and_results(hlocall, layout)
     assert [entry.name for entry in load(text).inputs] == ["a", "i", "b", "cotangent_1", "cotangent_2"]
     want = jax.vjp(lambda a, b: f({"a": a}, i, b)[1:], A, B)[1]((c, np.float32(2)))
     assert_close(xla(text)(A, i, B, c, np.float32(2)), list(want))
+
+
+def test_the_output_of_grad_keeps_the_conventions_of_its_producer(hlocall):
+    square, pair = SQUARE.replace("4xf32", "2x2xf32"), {"x": X, "z": X}
+    assert hlocall("grad m -o vjp.mlir", f"module @reactant_f {{ {square} }}")[0] == 0
+    with pytest.raises(HloCallError, match="Reactant"):
+        load(pathlib.Path("vjp.mlir"))
+    assert hlocall("grad m -o vjp.mlir", SUBTRACT)[0] == 0
+    with pytest.raises(HloCallError, match="could change places"):
+        hlo_call(pathlib.Path("vjp.mlir"), pair, X)
+    assert hlocall("grad m -o vjp.mlir", text_of(jnp.subtract, X, X))[0] == 0
+    assert_close(hlo_call(pathlib.Path("vjp.mlir"), pair, X), (X, -X))
+
+
+def imported():
+    """A model as the frameworks' front ends give it: `w * x`, which adds `x` to its buffer."""
+    paths = ("params", ("w",)), ("buffers", ("total",)), ("x", ())
+    interface = Interface(paths, ("x",), (), (), ("dict", ("y",), (("result", 0),)), (("total", 1),))
+    return Module(Bundle.imported(text_of(lambda w, total, x: (w * x, total + x), X, X, X), interface))
+
+
+def by_platform(unused, x):
+    return lax.platform_dependent(x, cpu=lambda x: X * x, default=jnp.sin)
+
+
+# Each gives X * x first, on the arrays beside it.
+SAVED = {
+    "imported": (imported, {"x": -X, "total": X, "w": X}, "agree with XLA"),
+    "exported": (
+        lambda: load(jax.export.export(jax.jit(by_platform), platforms=["tpu", "cpu"])(A, X)),
+        {"x": -X, "arg0": A},
+        "agree with XLA",
+    ),
+    "lifted": (lambda: load(export(lambda x: X * x, X)).lift_weights()[0], {"x": -X, "scale_0": X}, "NOT COMPARED"),
+}
+
+
+@pytest.mark.parametrize("case", SAVED)
+def test_every_command_opens_a_saved_module(hlocall, case):
+    make, arrays, verdict = SAVED[case]
+    make().save("m")
+    np.savez("in", **arrays)
+    assert {entry["name"] for entry in json.loads(hlocall("inspect m --json")[1])["inputs"]} == arrays.keys()
+    assert hlocall("run m in.npz -o out.npz")[::2] == (0, "")
+    assert_close(saved()[0], -X * X)
+    assert hlocall("grad m -o vjp.mlir")[::2] == (0, "")
+    vjp = load(pathlib.Path("vjp.mlir"))
+    cotangents = [np.ones(4, np.float32), np.zeros(4, np.float32)][: len(vjp.inputs) - len(arrays)]
+    assert_close(vjp(arrays, *cotangents)[-1], X)
+    status, out, err = hlocall("check m")
+    assert (status, err) == (0, "") and verdict in out and "agrees with finite differences" in out
+    assert hlocall("julia m -o model.jl")[0] == 0
+
+
+def test_check_runs_on_the_cpu_in_full_precision(hlocall, replace_rule):
+    seen = []
+
+    def multiply(x, y):
+        seen.append((jax.config.jax_default_device, jax.config.jax_default_matmul_precision))
+        return x * y
+
+    replace_rule("stablehlo.multiply", multiply)
+    with jax.default_device(jax.devices()[-1]), jax.default_matmul_precision("tensorfloat32"):
+        assert hlocall("check m", SQUARE)[0] == 0
+    assert set(seen) == {(jax.devices("cpu")[0], "highest")}
 
 
 def test_grad_takes_dynamic_sizes_from_example_inputs(hlocall):

@@ -77,7 +77,7 @@ def warned(function):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         function()
-    return [str(warning.message) for warning in caught if warning.category is UserWarning]
+    return [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)]
 
 
 def trace_gradient(module, *others):
