@@ -114,9 +114,10 @@ def grad(options: argparse.Namespace) -> int:
         likes = [jax.ShapeDtypeStruct(x.shape[::order], x.dtype) for x in example_types(options, signature)]
         results = marked(jax.eval_shape(flat_call(module), *likes), moved)
         paths = [*function.paths, *(Path(f"cotangent_{i}") for i in marked(range(len(moved)), moved))]
+        has_rules = gradient_source(bundle) != "ops"  # Then a derivative of the gradient needs them too.
         # The start of a module's name tells its producer, whose order of keys and axes the gradient keeps.
         name = f"{function.module_name}_vjp"
-        text = export_flat(vjp, name, likes + results, paths, False, module_name=name)
+        text = export_flat(vjp, name, likes + results, paths, False, has_rules, module_name=name)
     with output_file(options.output) as file:
         file.write(text.encode())
     say(

@@ -261,6 +261,11 @@ def test_the_output_of_grad_keeps_the_conventions_of_its_producer(hlocall):
     assert_close(hlo_call(pathlib.Path("vjp.mlir"), pair, X), (X, -X))
 
 
+def test_the_output_of_grad_keeps_the_rules_for_its_own_derivative(hlocall):
+    assert hlocall("grad m -o vjp.mlir", export(lambda x: jnp.sin(x) * lax.stop_gradient(x), X))[0] == 0
+    assert_close(jax.grad(lambda x: hlo_call(pathlib.Path("vjp.mlir"), x, X).sum())(X), -np.sin(X) * X * X)
+
+
 def imported():
     """A model as the frameworks' front ends give it: `w * x`, which adds `x` to its buffer."""
     paths = ("params", ("w",)), ("buffers", ("total",)), ("x", ())
