@@ -80,6 +80,13 @@ def pytorch(session):
     session.run("pytest", "-q", "tests/_torch", "tests/test_docs.py::test_examples_run[pytorch.md]")
 
 
+@nox.session(default=False, python="3.13")
+def tensorflow(session):
+    """The tests of `from_tensorflow`."""
+    session.install("-e", ".", "pytest", "tensorflow-cpu")
+    session.run("pytest", "-q", "tests/_tensorflow", *session.posargs)
+
+
 @nox.session(default=False, python="3.11", venv_backend="venv")
 def pretrained(session):
     """PyTorch models beside PyTorch itself: speed, training, importing and memory."""

@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 
 import jax
 
-from hlocall._errors import BindingError
-from hlocall._ir import Path
+from hlocall._errors import BindingError, ShapeError
+from hlocall._ir import Path, Type
 from hlocall._module.conditions import Term, check
 from hlocall._module.signature import dotted
 from hlocall._module.trees import attributes_of, opened
+from hlocall._module.type_rules import check_key
 from hlocall._reading.names import tree_keys
 
 # A template is ("result", index), ("constant", value), ("tuple" or "list", parts), ("dict", keys, parts), or
 # ("namedtuple", (name, fields), parts).
 Template = tuple[Any, ...]
 PLAIN = (bool, int, float, complex, str, type(None))  # The types of a constant, and of an argument that is fixed.
+# The path of a parameter that takes two uint32s drawn from `rng`. A module with a pullback can draw only from that.
+KEY_PATH = "rng", ()
 
 
 class Interface(NamedTuple):
@@ -66,6 +69,23 @@ class Interface(NamedTuple):
         if not fixed and all(hasattr(x, "shape") for x in jax.tree.leaves(inputs)):
             return named
         return named | jax.tree.map_with_path(unless_fixed, _with_objects_opened(inputs))
+
+    def key_argument(self, rng: Any) -> dict[str, Any]:
+        """The keyword for `KEY_PATH`, if the module has that parameter."""
+        if KEY_PATH not in self.paths[-1:]:
+            return {}
+        if rng is None:
+            raise BindingError("This model draws random numbers. Pass it a key to draw from: rng=jax.random.key(0).")
+        check_key(rng)
+        return {"rng": jax.random.bits(rng, (2,), "uint32")}
+
+    def check_fixed_sizes(self, types: Sequence[Type], shapes: Sequence[Any]) -> None:
+        for (root, keys), type, shape in zip(self.paths, types, shapes, strict=True):
+            if root not in ("params", "buffers") and len(shape) == len(type.shape) and not type.admits(shape):
+                raise ShapeError(
+                    f"{dotted((root, *keys))} has the shape {shape}, but the model was imported for {type}: a size "
+                    "that is not dynamic is fixed at the example's. Import the model again for these sizes."
+                )
 
     def check_sizes(self, shapes: Sequence[Sequence[int]]) -> None:
         shape = {dotted((root, *keys)): x for (root, keys), x in zip(self.paths, shapes, strict=True)}

@@ -68,7 +68,7 @@ class Module:
         `rng` is a JAX key for the numbers that the module draws without a seed of its own, as dropout does.
         """
         if interface := self._bundle.interface:
-            named = interface.keywords(args, named)
+            named = interface.keywords(args, named) | interface.key_argument(rng)
             return interface.returned(self._results((), named, rng), named["buffers"])
         results = self._results(args, named, rng)
         return results[0] if len(results) == 1 else tuple(results)
@@ -209,6 +209,8 @@ class _Caller:
 
         def run(call: Any, rng: Any, *arrays: Array) -> list[Array]:
             operands = [arrays[source] for source in sources]
+            if interface:
+                interface.check_fixed_sizes([x.type for x in signature.parameters], [jnp.shape(x) for x in operands])
             check_types(signature, list(map(jax.typeof, operands)), wheres)
             if interface:
                 interface.check_sizes([x.shape for x in operands])

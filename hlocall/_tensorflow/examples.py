@@ -1,0 +1,84 @@
+"""The arguments that a model is traced on, and the structure of what it returns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import tensorflow as tf
+
+from hlocall._errors import BindingError, UnsupportedError
+from hlocall._export.structure import template_of
+from hlocall._module.interface import Template
+from hlocall._module.signature import dotted
+from hlocall._module.trees import flatten, opened
+from hlocall._module.type_rules import as_numpy
+from hlocall._reading.names import tree_keys
+from hlocall._tensorflow.models import Model
+
+_PLAIN = (bool, int, float, complex, str)
+_RESERVED = ("params", "buffers", "rng")  # The module's own arguments.
+_TEXT_ADVICE = "XLA has no strings. Import the part of the model that takes and gives numbers."
+
+
+class Example:
+    def __init__(self, model: Model, args: Any, kwargs: Mapping[str, Any] | None) -> None:
+        args, kwargs = (args,) if hasattr(args, "shape") else args, dict(kwargs or {})
+        if not isinstance(args, tuple | list):
+            raise BindingError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}.")
+        if taken := set(_RESERVED).intersection(kwargs):
+            raise BindingError(f"The module has its own argument {taken.pop()}. Give the model's by position.")
+        names = *model.positional, *(f"args_{i}" for i in range(len(args) - len(model.positional)))
+        self.positional = tuple(name + "_" * (name in _RESERVED) for name in names)
+        self.arguments = tuple(args), kwargs
+        self.leaves, self.tree = flatten(self.arguments)
+        keys: list[Any] = [tree_keys(path) for path, _ in jax.tree.leaves_with_path(self.arguments)]
+        paths = [(key if is_keyword else self.positional[key], tuple(rest)) for is_keyword, key, *rest in keys]
+        pairs = list(zip(paths, self.leaves, strict=True))
+        self.fixed = tuple((dotted((root, *keys)), x) for (root, keys), x in pairs if type(x) in _PLAIN)
+        self.arrays = {path: _array(x, dotted((path[0], *path[1]))) for path, x in pairs if type(x) not in _PLAIN}
+        # Autograph turns the model's `if` and `while` on tensors into ops, as `tf.function` would.
+        self.function, self.converted = model.function, tf.autograph.to_graph(_call)
+
+    def call(self, tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Template]:
+        """The model's output tensors, and their structure, with these tensors in place of the example's arrays."""
+        rest = iter(tensors)
+        args, kwargs = self.tree.unflatten([x if type(x) in _PLAIN else next(rest) for x in self.leaves])
+        (outputs,) = opened(
+            (self.converted(self.function, _in_order(args, self.arguments[0]), _in_order(kwargs, self.arguments[1])),)
+        )
+        return list(map(_output, jax.tree.leaves(outputs))), template_of(outputs)
+
+
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _in_order(tree: Any, example: Any) -> Any:
+    """JAX sorts a dict's keys, while a model that walks over the dict must meet them in the example's order."""
+
+    def ordered(given: Any, part: Any) -> Any:
+        return {key: _in_order(part[key], given[key]) for key in given} if type(given) is dict else part
+
+    return jax.tree.map(ordered, example, tree, is_leaf=lambda node: type(node) is dict)
+
+
+def _array(leaf: Any, name: str) -> np.ndarray:
+    if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
+        raise BindingError(f"The example's {name} is a {type(leaf).__name__}, which XLA lacks. Give a dense array.")
+    if hasattr(leaf, "dtype") and (leaf.dtype == tf.string if tf.is_tensor(leaf) else leaf.dtype.kind in "OSU"):
+        raise UnsupportedError(f"The example's {name} holds strings. {_TEXT_ADVICE}")
+    array = as_numpy(leaf, f"The example's {name}")
+    # JAX will narrow NumPy's float64 at each call.
+    is_narrowed = not tf.is_tensor(leaf) and array.dtype.kind in "fc"
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) if is_narrowed else array
+
+
+def _output(leaf: Any) -> tf.Tensor:
+    try:
+        tensor = tf.identity(tf.convert_to_tensor(leaf))  # The tape must tell apart two outputs that are one tensor.
+    except (TypeError, ValueError):
+        raise UnsupportedError(f"The model returns a {type(leaf).__name__}. Return dense tensors.") from None
+    if tensor.dtype == tf.string:
+        raise UnsupportedError(f"The model returns strings. {_TEXT_ADVICE}")
+    return tensor
