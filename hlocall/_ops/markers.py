@@ -15,6 +15,7 @@ from jax.scipy import special
 
 from hlocall._errors import ShapeError
 from hlocall._ir import Builder, Op, Trait, Value
+from hlocall._jax.runtime_errors import raise_unless_zero
 from hlocall._ops.custom_derivatives import differentiate_as, with_derivative_of
 from hlocall._ops.dirichlet import dirichlet_slope
 from hlocall._ops.registry import RULES, elementwise, expansion, rule
@@ -202,3 +203,17 @@ def ragged_dot(builder: Builder, op: Op, *operands: Value) -> Value:
     axes = {"lhs_batching": (), "rhs_batching": (), "lhs_contracting": (1,), "rhs_contracting": (1,)}
     numbers = {f"{name}_dimensions": x for name, x in {**axes, "lhs_ragged": (0,), "rhs_group": (0,)}.items()}
     return builder.emit("chlo.ragged_dot", operands, op.type, ragged_dot_dimension_numbers=numbers)
+
+
+@rule("@hlocall.check")
+def check(op: Op, is_valid: Array) -> Array:
+    """Its operand, which must be true."""
+
+    def explain(code: int) -> ShapeError:
+        return ShapeError(
+            "PyTorch would raise an error on these arguments: an index is out of range, an integer is divided by zero, "
+            "or a probability is not valid. Run the model on them in PyTorch to see which."
+        )
+
+    unchecked = "So it cannot check the indices or the divisors from which the model computes an integer result."
+    return raise_unless_zero(jnp.logical_not(is_valid).astype(np.int32), explain, unchecked) == 0

@@ -8,6 +8,7 @@ from hlocall._torch.aten import (
     activations,
     arithmetic,
     attention,
+    bessel,
     control_flow,
     convolution,
     creation,

@@ -59,3 +59,11 @@ def associative_scan(out: list[Out], combine: Graph, rows: Sequence[Array], fixe
         len(rows) :
     ]
     return jax.tree.map(lambda x, stack: jnp.concatenate([x[:1], stack]), list(rows), stacks)
+
+
+@rule("higher_order::with_effects")
+def with_effects(out: Any, token: Array, op: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    """A print, or the check of a solver's status. The token only keeps those in order."""
+    if op.namespace != "aten" or op._schema.returns:
+        raise NotImplementedError(f"{op} has a side effect")
+    return [token, None]

@@ -8,11 +8,7 @@ import torch
 from hlocall._torch.aten.registry import rule_for
 
 # Core ATen keeps these whole, though PyTorch can decompose them. The tests hold each against the op itself.
-_BEYOND_CORE = set(
-    """addmv dist frexp narrow_copy special_erfcx special_spherical_bessel_j0 batch_norm_backward
-    native_group_norm_backward rrelu_with_noise_backward max_pool2d_with_indices_backward
-    tril_indices triu_indices""".split()
-)
+_BEYOND_CORE = {"dist", "max_pool2d_with_indices_backward", "narrow_copy", "tril_indices", "triu_indices"}
 
 
 def decomposition_table() -> dict[Any, Callable[..., Any]]:

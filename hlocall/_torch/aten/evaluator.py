@@ -18,8 +18,9 @@ from hlocall._errors import BUGS, InternalError, UnsupportedError
 from hlocall._ops.registry import EXPANSIONS, RULES
 from hlocall._torch.aten import scalars
 from hlocall._torch.aten.arrays import reshape, where
-from hlocall._torch.aten.dtypes import BOOL, convert, is_inexact, lowest, numpy_type
+from hlocall._torch.aten.dtypes import convert, is_inexact, numpy_type
 from hlocall._torch.aten.faults import collecting_conditions, nan_unless
+from hlocall._torch.aten.markers import marker
 from hlocall._torch.aten.registry import Out, rule_for
 from hlocall._torch.aten.sizes import are_static, dimension, like
 from hlocall._torch.blame import line_of
@@ -148,10 +149,11 @@ def _run(graph_module: fx.GraphModule, scope: Any, *args: Any) -> list[Any]:
             current_node.reset(token)
 
     def result(node: fx.Node) -> Any:
-        """An invalid integer comes out as the lowest of its type."""
-        if node not in conditions or not isinstance(x := values[node], jax.Array) or x.dtype == BOOL:
+        """Reading an invalid integer is an error."""
+        if node not in conditions or not isinstance(x := values[node], jax.Array):
             return values[node]
-        return where(functools.reduce(operator.and_, conditions[node]), x, max(lowest(x.dtype), -(2**31)))
+        is_valid = marker("check", functools.reduce(operator.and_, conditions[node]))
+        return where(is_valid, x, 0)
 
     results = fx.map_arg(output.args[0], result)
     return list(results) if isinstance(results, list | tuple) else [results]
@@ -175,8 +177,7 @@ def _value(graph_module: fx.GraphModule, node: fx.Node, values: dict[fx.Node, An
     assert function
     if isinstance(node.target, torch._ops.OpOverload):
         args, kwargs = bind(node.target, args, kwargs)
-    with jax.default_matmul_precision("highest" if node.meta.get("custom", {}).get("is_exact") else None):
-        return _conform(function(out, *args, **kwargs), out)
+    return _conform(function(out, *args, **kwargs), out)
 
 
 def bind(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -1,7 +1,7 @@
-"""Makes a result NaN where PyTorch would raise an error on the data, as compiled code cannot raise one.
+"""Makes a result NaN where PyTorch would raise an error on the data, as raising one would slow every call.
 
 An integer cannot be NaN. A rule that gives integers reports its condition instead, and the evaluator spoils the first
-floats that are computed from those integers.
+floats that are computed from those integers. Only an invalid integer that leaves the model raises an error.
 """
 
 import contextlib

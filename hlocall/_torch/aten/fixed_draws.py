@@ -73,4 +73,5 @@ def _as_module(function: Callable[..., Any], outs: Any, tree: Any, descriptions:
         return [convert(x, out.dtype).reshape(out.shape) for x, out in zip(values, outs, strict=True)]
 
     exported = export(run, [x for x in descriptions if isinstance(x, jax.ShapeDtypeStruct)])
-    return hlocall.load(exported, lowerings=FIXED_DRAWS, vjp=False)
+    used = {name: draw for name, draw in FIXED_DRAWS.items() if f"@{name}(" in exported.mlir_module()}
+    return hlocall.load(exported, lowerings=used, vjp=False)

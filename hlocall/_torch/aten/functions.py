@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hlocall._torch.aten.arithmetic import absolute
-from hlocall._torch.aten.arrays import elementwise, operands, stop_gradient_where, where
-from hlocall._torch.aten.dtypes import convert, is_complex
+from hlocall._torch.aten.arrays import elementwise, operands, where
+from hlocall._torch.aten.dtypes import convert, is_complex, widened
 from hlocall._torch.aten.markers import marker, special_function, stop_gradient, with_gradient_of
 from hlocall._torch.aten.registry import Out, rule
 
+_FAR, _FRACTION_TERMS = 5, 20  # From there on, that many terms are exact in float64.
+
 for _name in "exp expm1 log log1p sqrt rsqrt sin cos tanh".split():
     elementwise(_name)(getattr(lax, _name))
-for _name in "acos acosh asin asinh atan atanh cosh sinh tan erf erfc lgamma".split():
+for _name in "acos acosh asin asinh atan atanh cosh sinh tan erf erfc".split():
     elementwise(_name)(functools.partial(special_function, _name))
 for _names, _function in {
     "exp2": lambda x: lax.pow(jnp.full_like(x, 2), x),  # `lax.exp2` is not exact at integers.
@@ -24,12 +25,9 @@ for _names, _function in {
     "log2": lambda x: _exact_at_powers(lax.log(x) / math.log(2), 2, x),
     "sigmoid": lax.logistic,
     "erfinv": functools.partial(special_function, "erf_inv"),
-    "special_i1e": functools.partial(special_function, "bessel_i1e"),
-    "special_i1 special_modified_bessel_i1": lambda x: special_function("bessel_i1e", x) * _exp_of_size(x),
-    "i0 special_modified_bessel_i0": lambda x: _i0e(x) * _exp_of_size(x),
-    "special_zeta": functools.partial(special_function, "zeta"),
     "special_ndtri": lambda x: marker("special", x, function="ndtri"),
     "special_log_ndtr": lambda x: marker("special", x, function="log_ndtr"),
+    "special_spherical_bessel_j0": lambda x: stop_gradient(where(jnp.isinf(x), 0, sinc(x / math.pi))),
     "igamma": lambda a, x: marker("special", a, x, function="gammainc"),
     "igammac": lambda a, x: marker("special", a, x, function="gammaincc"),
     "logaddexp": jnp.logaddexp,
@@ -47,31 +45,53 @@ def _exact_at_powers(logarithm: Array, base: int, x: Array) -> Array:
     return with_gradient_of(where(lax.pow(jnp.full_like(x, base), whole) == x, whole, logarithm), logarithm)
 
 
-def _exp_of_size(x: Array) -> Array:
-    return lax.exp(absolute(Out(x.shape, x.dtype), x))
-
-
-@elementwise("special_i0e")
-def _i0e(x: Array) -> Array:
-    return marker("special", stop_gradient_where(x == 0, x), function="i0e")
-
-
 @rule("nextafter")
 def nextafter(out: Out, a: Array, b: Array) -> Array:
     a, b = operands(out, a, b, dtype=out.dtype)
     return with_gradient_of(special_function("next_after", stop_gradient(a), stop_gradient(b)), where(a == b, 0, a))
 
 
+def _reflected(x: Array) -> tuple[Array, Array]:
+    """`1 - x` where `x` is negative, and there the angle `pi x` near zero. XLA's series fail for negative arguments."""
+    return where(x < 0, 1 - x, x), where(x < 0, math.pi * (x - jnp.round(x)), 1)
+
+
+@elementwise("lgamma")
+def lgamma(x: Array) -> Array:
+    positive, angle = _reflected(x)
+    value = special_function("lgamma", positive)
+    return where(x == -np.inf, np.inf, where(x < 0, lax.log(math.pi / jnp.abs(lax.sin(angle))) - value, value))
+
+
 @elementwise("digamma")
 def digamma(x: Array) -> Array:
-    """The pole at zero has a side."""
-    return where(x == 0, -1 / x, special_function("digamma", x))
+    """The pole at zero has a side, and the other poles are NaN."""
+    positive, angle = _reflected(x)
+    value = special_function("digamma", positive) - where(x < 0, math.pi * lax.cos(angle) / lax.sin(angle), 0)
+    return where(x == 0, -1 / x, where(angle == 0, np.nan, value))
+
+
+@elementwise("special_zeta")
+def zeta(power: Array, start: Array) -> Array:
+    """From a negative start, the sum has the terms from its fraction up, and the negative ones, which are mirrored."""
+    is_split = (start < 0) & (start != jnp.floor(start))
+    fraction, whole = where(is_split, start - jnp.floor(start), 0.5), functools.partial(special_function, "zeta", power)
+    mirrored = lax.pow(-jnp.ones_like(power), power) * (whole(1 - fraction) - whole(where(is_split, 1 - start, 1)))
+    return whole(where(is_split, fraction, start)) + where(is_split, mirrored, 0)
 
 
 @rule("polygamma")
 def polygamma(out: Out, order: int, x: Array) -> Array:
-    orders, x = operands(out, order, x)
-    return special_function("polygamma", orders, x) if order else digamma(x)
+    power, x = operands(out, order + 1, x)
+    return zeta(power, x) * float((-1) ** (order + 1) * math.factorial(order)) if order else digamma(x)
+
+
+@elementwise("special_erfcx")
+def erfcx(x: Array) -> Array:
+    """Far out, where `erfc` would vanish, by Laplace's continued fraction."""
+    near, far = where(x < _FAR, x, 0), where(x < _FAR, _FAR, x)
+    fraction = functools.reduce(lambda tail, k: far + k / 2 / tail, range(_FRACTION_TERMS, 0, -1), far)
+    return where(x < _FAR, lax.exp(near * near) * special_function("erfc", near), 1 / math.sqrt(math.pi) / fraction)
 
 
 @elementwise("hypot")
@@ -108,3 +128,14 @@ def logit(out: Out, x: Array, eps: float | None) -> Array:
         low = convert(eps, x.dtype)
         x = where(x < low, low, where(x > 1 - low, 1 - low, x))
     return lax.log(x / (1 - x))
+
+
+@rule("frexp.Tensor")
+def frexp(out: list[Out], x: Array) -> tuple[Array, Array]:
+    """XLA takes subnormal numbers for zero, so those are scaled up through their bits."""
+    x, limits = widened(x), jnp.finfo(widened(x).dtype)
+    bits = lax.bitcast_convert_type(lax.abs(fixed := stop_gradient(x)), np.dtype(f"int{limits.bits}"))
+    is_subnormal = (bits > 0) & (bits < 2**limits.nmant)
+    mantissa, exponent = jnp.frexp(where(is_subnormal, jnp.copysign(convert(bits, x.dtype), fixed), fixed))
+    exponent = where(is_subnormal, exponent + (limits.minexp - limits.nmant), exponent)
+    return with_gradient_of(mantissa, x * lax.pow(jnp.full_like(x, 2), -convert(exponent, x.dtype))), exponent

@@ -228,3 +228,14 @@ def max_unpool(out: Out, x: Array, index: Array, sizes: Sequence[int], *window: 
     first = x.ndim - len(sizes)
     zeros = full((*x.shape[:first], math.prod(out.shape[first:])), 0, x.dtype)
     return reshape(Places.along(zeros, first, flatten(index, first)).write(zeros, flatten(x, first)), out.shape)
+
+
+@rule("nonzero_static")
+def nonzero_static(out: Out, x: Array, *, size: Any, fill_value: int) -> Array:
+    counts, wanted = cumulative("sum", convert(flatten(x) != 0, INT32), 0), iota(out.shape[:1])
+    flat, columns = search(counts, wanted, is_right=True), []
+    rest = flat
+    for length in reversed(x.shape):
+        rest, column = jnp.divmod(rest, jnp.maximum(convert(length, INT32), 1))
+        columns.insert(0, where(flat < convert(x.size, INT32), convert(column, out.dtype), fill_value))
+    return jnp.stack(columns, -1) if columns else full(out.shape, 0, out.dtype)

@@ -1,15 +1,20 @@
 """Solves, factorisations and functions of matrices. Where PyTorch would raise an error, results are not finite."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
 from hlocall._torch.aten.arrays import broadcast, broadcast_shape, concatenate, full, iota, narrow, where
 from hlocall._torch.aten.dtypes import INT32, convert
+from hlocall._torch.aten.kinks import slopes_at
 from hlocall._torch.aten.markers import marker, stop_gradient, with_gradient_of
 from hlocall._torch.aten.registry import Out, Size, rule
+
+_EXACT_ORDERS = 3  # Of the derivatives of a matrix's square root.
 
 
 def _adjoint(a: Array) -> Array:
@@ -152,16 +157,29 @@ def _first_bad_minor(a: Array) -> Array:
 
 
 @rule("cholesky_solve")
-def cholesky_solve(out: Out, b: Array, factor: Array, upper: bool) -> Array:
-    """PyTorch reads one triangle of the factor, but gives the other a gradient too."""
+def cholesky_solve(out: Out, b: Array, factor: Array, upper: bool, op: Any = torch.cholesky_solve) -> Array:
     factor = _adjoint(factor) if upper else factor
-    factor = with_gradient_of(jnp.tril(factor), factor)
-    return _solve(_product(factor, _adjoint(factor)), b)
+    if _moves_unread_triangle(op):
+        factor = with_gradient_of(jnp.tril(factor), factor)
+        return _solve(_product(factor, _adjoint(factor)), b)
+    return solve_triangular(out, _adjoint(factor), solve_triangular(out, factor, b, upper=False), upper=True)
 
 
 @rule("cholesky_inverse")
 def cholesky_inverse(out: Out, factor: Array, upper: bool) -> Array:
-    return cholesky_solve(out, _identity(factor.shape, factor.dtype), factor, upper)
+    return cholesky_solve(out, _identity(factor.shape, factor.dtype), factor, upper, torch.cholesky_inverse)
+
+
+@functools.cache
+def _moves_unread_triangle(op: Any) -> bool:
+    """Whether the installed PyTorch gives a gradient to the triangle of the factor that the op does not read."""
+
+    def of_corner(corner: torch.Tensor) -> torch.Tensor:
+        factor = torch.eye(2, device=corner.device)
+        factor[0, 1] = corner
+        return (op(factor) if op is torch.cholesky_inverse else op(corner.new_ones(2, 1), factor)).sum()
+
+    return slopes_at(of_corner, (0,)) != [0]
 
 
 @rule("linalg_qr")
@@ -224,7 +242,14 @@ def svd(out: list[Out], a: Array, is_full: bool, has_vectors: bool, *, driver: A
 @rule("linalg_pinv.atol_rtol_tensor linalg_pinv.atol_rtol_float")
 def pseudoinverse(out: Out, a: Array, *, atol: Any, rtol: Any, hermitian: bool) -> Array:
     """Singular values below either tolerance count as zero."""
-    a, dtype = with_gradient_of(_from_triangle(a, False), a) if hermitian else a, a.real.dtype
+    if hermitian:
+        read = with_gradient_of(_from_triangle(a, False), a)
+        inverse = pseudoinverse(out, read, atol=atol, rtol=rtol, hermitian=False)
+        # PyTorch's gradient holds the matrix as it was given. These terms vanish if that is Hermitian.
+        p, unread = stop_gradient(inverse), stop_gradient(a - read)
+        terms = [p, _adjoint(p), _adjoint(a), unread, p], [p, unread, _adjoint(a), _adjoint(p), p]
+        return with_gradient_of(inverse, inverse - sum(functools.reduce(_product, term) for term in terms))
+    dtype = a.real.dtype
     default = jnp.finfo(dtype).eps * jnp.maximum(*(convert(size, dtype) for size in a.shape[-2:]))
     if atol is None:
         rtol = default if rtol is None else convert(rtol, dtype)
@@ -236,3 +261,33 @@ def pseudoinverse(out: Out, a: Array, *, atol: Any, rtol: Any, hermitian: bool) 
 
 
 rule("linalg_matrix_exp")(lambda out, a: marker("expm", a))
+
+
+def _square_root(a: Array, vectors: Array, roots: Array) -> Array:
+    """Of a Hermitian matrix, from its eigenvectors and the roots of its eigenvalues, which have no gradient.
+
+    Their derivatives are not finite where eigenvalues repeat. So the root gets the derivatives of Newton's steps from
+    itself, with a fixed Jacobian. Each step makes one more order exact.
+    """
+    value = root = _product(vectors * roots[..., None, :], _adjoint(vectors))
+    for _ in range(_EXACT_ORDERS):
+        rest = _product(_product(_adjoint(vectors), a - _product(root, root)), vectors)
+        step = _product(_product(vectors, rest / (roots[..., None] + roots[..., None, :])), _adjoint(vectors))
+        root = with_gradient_of(value, root + step)
+    return root
+
+
+@rule("linalg_matrix_sqrth")
+def hermitian_square_root(out: Out, a: Array) -> Array:
+    """An eigenvalue that is negative only by rounding counts as zero."""
+    vectors, values = lax.linalg.eigh(stop_gradient(a := _hermitian(a, False)), symmetrize_input=False)
+    largest = jnp.max(jnp.abs(values), -1, keepdims=True, initial=0)
+    noise = largest * jnp.finfo(values.dtype).eps * convert(values.shape[-1], values.dtype)
+    return _square_root(a, vectors, lax.sqrt(where((values < 0) & (values >= -noise), 0, values)))
+
+
+@rule("linalg_polar")
+def polar(out: list[Out], a: Array) -> tuple[Array, Array]:
+    u, values, vh = jnp.linalg.svd(stop_gradient(a), full_matrices=False)
+    root = _square_root(_product(_adjoint(a), a), _adjoint(vh), values)
+    return with_gradient_of(_product(u, vh), _solve(root.mT, a.mT).mT), root

@@ -27,6 +27,8 @@ def contract(a: Array, b: Array, axis: int, dtype: Any = None) -> Array:
 def matmul(out: Out, a: Array, b: Array) -> Array:
     if not is_floating(out):
         a, b = convert(a, out.dtype), convert(b, out.dtype)
+    if min(a.ndim, b.ndim) > 1 and a.shape[-1] == 1:  # As for rotary angles, which neither TF32 nor `astype` may round.
+        return lax.mul(*operands(out, a, b))
     return contract(a, b, -2 if b.ndim > 1 else -1, out.dtype)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from hlocall._torch.aten.arrays import flatten, full, iota, narrow, total, where
+from hlocall._torch.aten.creation import linspace
 from hlocall._torch.aten.dtypes import INT32, common_type, convert, is_floating, widened
 from hlocall._torch.aten.faults import nan_unless
 from hlocall._torch.aten.indexing import search
@@ -110,3 +111,17 @@ def histc(out: Out, x: Array, bins: int, low: Any, high: Any) -> Array:
     counts = full([bins], 0, INT32)
     counts = Places.of(counts, {0: places}, is_in_range=True).add(counts, (x >= low) & (x <= high))
     return nan_unless(jnp.isfinite(high - low), convert(counts, out.dtype))
+
+
+@rule("histogram")
+def histogram(out: list[Out], x: Array, bins: Any, *, weight: Any, density: bool, range: Any = None) -> Any:
+    """The last bin includes its upper edge."""
+    x, edges = flatten(stop_gradient(x)), bins
+    if isinstance(bins, int):
+        low, high = range or ((jnp.min(x), jnp.max(x)) if x.size != 0 else (0, 1))
+        low, high = convert(low, x.dtype), convert(high, x.dtype)
+        edges = linspace(out[1], where(low == high, low - 0.5, low), where(low == high, high + 0.5, high), bins + 1)
+    counts, weight = full(out[0].shape, 0, x.dtype), jnp.ones_like(x) if weight is None else flatten(weight)
+    places = Places.of(counts, {0: search(edges, x, is_right=True) - 1}).unchecked()
+    counts = places.add(counts, where((x >= edges[0]) & (x <= edges[-1]), stop_gradient(weight), 0))
+    return counts / jnp.sum(counts) / jnp.diff(edges) if density else counts, edges
