@@ -92,6 +92,7 @@ PASSES = {
         Pass(_precision.fold_wide_splats, when=_lacks_x64),
         Pass(_precision.with_narrow_boundary, _lacks_x64, lambda job: [[x.dtype for x in job.types], job.results]),
         Pass(_precision.enclose_wide_work, when=_lacks_x64),
+        Pass(_tuning.choose_grouped_products),
         Pass(_tuning.fuse_attention),
         Pass(_tuning.attend_in_blocks, when=lambda job: job.options.is_checkpointed),
         Pass(_tuning.share_callees),

@@ -8,6 +8,7 @@ It only groups ops. A group holds the ops that 64-bit values join, and any that 
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,9 +31,14 @@ from hlocall._ir import (
     users,
 )
 from hlocall._ir.outlining import outlined_runs
-from hlocall._jax import compat, primitive
-from hlocall._jax.sealed_jaxpr import seal, tracing
-from hlocall._ops import Region, evaluate, rule
+from hlocall._jax import primitive
+from hlocall._jax.sealed_jaxpr import seal
+from hlocall._ops import Region, rule
+
+_FUNCTIONS: dict[str, Any] = {
+    **{name: getattr(np, name) for name in "abs ceil floor log maximum minimum power sqrt tanh".split()},
+    **{"cosine": np.cos, "exponential": np.exp, "rsqrt": lambda x: 1 / np.sqrt(x), "sine": np.sin},
+}
 
 
 def _is_wide(x: Value) -> bool:
@@ -63,16 +69,22 @@ def fold_wide_splats(block: Block) -> Block:
             return op
         if not _needs_x64(op) or op.results[0] in block.results:
             return op
-        known[op.results[0]] = constant_folding.fold(op) or Value(op.type, _on_scalars(op))
+        if (value := constant_folding.fold(op) or _in_numpy(op)) is None:
+            return op
+        known[op.results[0]] = value
         return []
 
     return rewrite(block, fold)
 
 
-def _on_scalars(op: Op) -> np.ndarray:
-    operands, result = tuple(Value.of(x.data) for x in op.operands), Value(op.type.with_shape(()))
-    with tracing(True), compat.eval_context(), jax.default_device("cpu"), jax.debug_nans(False), jax.debug_infs(False):
-        return np.asarray(evaluate(Block((), (op.replace(operands=operands, results=(result,)),), (result,)), ())[0])
+def _in_numpy(op: Op) -> Value | None:
+    """On the host, as a device may have no float64. Devices differ on what is not finite, or is nearly zero."""
+    function = _FUNCTIONS.get(op.name.removeprefix("stablehlo."))
+    if function is None or any(x.type.dtype != np.float64 for x in op.operands):
+        return None
+    with np.errstate(all="ignore"):
+        numbers = [function(*(x.splat for x in op.operands)), *(x.splat for x in op.operands)]
+    return Value.full(op.type, numbers[0]) if all(x == 0 or 1e-300 < abs(x) < np.inf for x in numbers) else None
 
 
 def enclose_wide_work(entry: Block) -> Block:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Literal
 
 _MOST_TAPS = 64  # That are written out one by one. The time to compile grows with them.
 _MOST_GROUPS = 32  # Likewise.
@@ -112,6 +113,32 @@ def plain(c: Convolution, x: Array, w: Array) -> Array:
     numbers = lax.ConvDimensionNumbers(image, tuple(range(w.ndim)), image)
     window = c.strides, c.padding, c.x_dilations, c.dilations
     return lax.conv_general_dilated(x, w, *window, numbers, c.groups, precision=c.precision)
+
+
+def in_library_layout(way: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """`way(a, b)`, with the features last in each of its convolutions, the gradients' too.
+
+    XLA calls its fast library only for that layout, and inside a loop or a branch it does not change to that itself.
+    """
+    closed = jax.make_jaxpr(way)(a, b)
+    arrays = dict(zip([*closed.jaxpr.constvars, *closed.jaxpr.invars], [*closed.consts, a, b], strict=True))
+    for eqn in closed.jaxpr.eqns:
+        operands = [x.val if isinstance(x, Literal) else arrays[x] for x in eqn.invars]
+        if eqn.primitive is lax.conv_general_dilated_p:
+            results = [_turned(*operands, **eqn.params)]
+        else:
+            results = jax.tree.leaves(eqn.primitive.bind(*operands, **eqn.params))
+        arrays.update(zip(eqn.outvars, results, strict=True))
+    return arrays[closed.jaxpr.outvars[0]]
+
+
+def _turned(x: Array, w: Array, *, dimension_numbers: Any, **params: Any) -> Array:
+    (lhs, (outputs, inputs, *taps), result), last = dimension_numbers, x.ndim - 1
+    x, w = x.transpose(lhs[0], *lhs[2:], lhs[1]), w.transpose(*taps, inputs, outputs)
+    image = (0, last, *range(1, last))
+    numbers = lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image)
+    y = lax.conv_general_dilated_p.bind(x, w, dimension_numbers=numbers, **params)
+    return y.transpose(np.argsort([result[0], *result[2:], result[1]]))
 
 
 def _pad(x: Array, widths: Sequence[tuple[int, int, int]]) -> Array:

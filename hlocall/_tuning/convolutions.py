@@ -1,4 +1,4 @@
-"""Give a primitive of our own to each convolution for which a CPU has a faster way than XLA's.
+"""Give a primitive of our own to each convolution for which a CPU has a faster way than XLA's, or in a loop.
 
     y = convolution(x, w) in [b, 0, 1, f]
     ->  y = hlocall.convolution(x, transpose(w))
@@ -24,13 +24,14 @@ from hlocall._ir import DTYPES, Block, Builder, Op, Trait, Value, remove_dead_co
 from hlocall._jax.utils import unmarked
 from hlocall._ops import rule
 from hlocall._ops.contraction import conv_numbers, precision_of
-from hlocall._tuning.convolution_kernels import Convolution, best_on_cpu, plain
+from hlocall._tuning.convolution_kernels import Convolution, best_on_cpu, by_groups, in_library_layout, plain
 
 _FLOATS = {DTYPES[name] for name in ("bf16", "f16", "f32", "f64")}
 
 
 def choose_convolutions(entry: Block, is_column_major: bool) -> Block:
     """It comes after `put_channels_last`. `is_column_major` tells that the entry's arguments are transposes."""
+    outermost = set(entry.ops)
 
     def axes_in_memory(builder: Builder, w: Value) -> list[int]:
         """For each axis of a kernel, its place in the array that the kernel is made from."""
@@ -40,12 +41,14 @@ def choose_convolutions(entry: Block, is_column_major: bool) -> Block:
             return [inner[axis] for axis in op.get("permutation", axes)]
         return axes[::-1] if is_column_major and w in entry.args else axes
 
-    def choose(builder: Builder, op: Op) -> Op | None:
+    def choose(builder: Builder, op: Op) -> Op | list[Op] | None:
         (x, w), axes = op.operands, conv_numbers(op["dimension_numbers"]).rhs_spec
         is_float = x.type.dtype == w.type.dtype == op.type.dtype and op.type.dtype in _FLOATS
         is_empty = 0 in (*x.shape, *w.shape, *op.type.shape)
-        if not is_float or is_empty or op["batch_group_count"] != 1 or len(axes) < 3:
+        if not is_float or is_empty or len(axes) < 3:
             return None
+        if op["batch_group_count"] != 1:
+            return _as_kernel_gradient(builder, op)
         ones = (1,) * len(axes[2:])
         c = Convolution(
             wanted="y",
@@ -58,7 +61,7 @@ def choose_convolutions(entry: Block, is_column_major: bool) -> Block:
             dilations=op.get("rhs_dilation") or ones,
             has_taps_last=[axes_in_memory(builder, w)[axis] for axis in axes[:2]] == [0, 1],
         )
-        if all(best_on_cpu(c._replace(wanted=name)) is plain for name in "xwy"):
+        if op in outermost and all(best_on_cpu(c._replace(wanted=name)) is plain for name in "xwy"):
             return None
         w = builder.transpose(w, axes)
         if flipped := tuple(axis for axis, flag in enumerate(op.get("window_reversal", ()), 2) if flag):
@@ -67,6 +70,32 @@ def choose_convolutions(entry: Block, is_column_major: bool) -> Block:
         return op.replace(name="hlocall.convolution", operands=(x, w), attributes=attributes)
 
     return remove_dead_code(rewrite_everywhere(entry, choose, "stablehlo.convolution"))
+
+
+def _as_kernel_gradient(builder: Builder, op: Op) -> list[Op] | None:
+    """Groups in the batch are how a pullback spells the gradient of a grouped convolution's kernel."""
+    if any(op.get("window_reversal", ())):
+        return None
+    lhs, rhs, (inputs, outputs, *taps) = conv_numbers(op["dimension_numbers"])
+    x, y = (builder.transpose(a, (n, *places, f)) for a, (f, n, *places) in zip(op.operands, (lhs, rhs), strict=True))
+    order, ones = (outputs, inputs, *taps), (1,) * len(taps)
+    gaps, x_gaps, strides = (op.get(name) or ones for name in ("window_strides", "lhs_dilation", "rhs_dilation"))
+    w = Value(op.type.with_shape([op.type.shape[axis] for axis in order]))
+    # The padding ends where the last tap of the last window does.
+    padding = tuple(
+        (
+            low,
+            (w.shape[2 + i] - 1) * gaps[i] + (y.shape[1 + i] - 1) * strides[i] - (x.shape[1 + i] - 1) * x_gaps[i] - low,
+        )
+        for i, (low, _) in enumerate(op.get("padding") or [(0, 0)] * len(taps))
+    )
+    c = Convolution("w", x.shape, w.shape, y.shape, strides, padding, x_gaps, gaps, has_taps_last=True)
+    attributes = {"convolution": c, "precision_config": op.get("precision_config", ())}
+    back = {"permutation": tuple(np.argsort(order).tolist())}
+    return [
+        Op("hlocall.convolution", (x, y), (w,), attributes, (), op.origin),
+        Op("stablehlo.transpose", (w,), op.results, back, (), op.origin),
+    ]
 
 
 @rule("hlocall.convolution", attributes="convolution precision_config", traits=Trait.BILINEAR)
@@ -97,7 +126,10 @@ def _abstract(a: Any, b: Any, *, c: Convolution) -> Any:
 def _on_cpu(a: Array, b: Array, *, c: Convolution) -> Array:
     """Like XLA's own, it adds up 16-bit floats in 32 bits, and has no use for a precision."""
     wide = a.dtype if a.dtype.itemsize > 2 else np.float32
-    return best_on_cpu(c)(c._replace(precision=lax.Precision.DEFAULT), a.astype(wide), b.astype(wide)).astype(a.dtype)
+    way: Any = functools.partial(best_on_cpu(c), c._replace(precision=lax.Precision.DEFAULT))
+    if best_on_cpu(c) in (plain, by_groups):
+        way = functools.partial(in_library_layout, way)
+    return way(a.astype(wide), b.astype(wide)).astype(a.dtype)
 
 
 def _transpose(cotangent: Any, *operands: Any, c: Convolution) -> list[Any]:

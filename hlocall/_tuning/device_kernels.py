@@ -3,6 +3,7 @@
 The choice is made when JAX lowers. Forward mode and higher orders are those of the plain function, on every device.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -93,10 +94,12 @@ def _run(*args: Array, choice: _Choice) -> list[Array]:
 
 
 def _lower(ctx: Any, *args: Any, choice: _Choice) -> Any:
-    context = ctx.module_context
+    function = choice.plain
     with tracing(choice.x64):
-        kernel = choice.find(context) if len(context.platforms) == 1 else None
-        return mlir.lower_fun(kernel or choice.plain)(ctx, *args)
+        with contextlib.suppress(NotImplementedError):  # A kernel may lack these shapes, or a rule for `vmap`.
+            if kernel := choice.find(ctx.module_context):
+                function = jaxpr_as_fun(jax.make_jaxpr(kernel)(*ctx.avals_in))
+        return mlir.lower_fun(function)(ctx, *args)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, choice: _Choice) -> Any:

@@ -147,7 +147,7 @@ def row_blocks(op: Op, body: Region, *others: Array) -> Array:
         return jnp.moveaxis(x.reshape(*x.shape[:axis], count, rows, *x.shape[axis + 1 :]), axis, 0)
 
     # Every block adds to the gradient of an array that all of them read, and 16 bits are too few for that sum.
-    shared = [_widened(x) if source is None else None for x, source in zip(operands, axes, strict=True)]
+    shared = [widened(x) if source is None else None for x, source in zip(operands, axes, strict=True)]
 
     def run(region: Region, parts: Sequence[Array | None]) -> Array:
         args = (part if whole is None else whole for part, whole in zip(parts, shared, strict=True))
@@ -166,5 +166,5 @@ def row_blocks(op: Op, body: Region, *others: Array) -> Array:
     return lax.concatenate([result, jax.checkpoint(lambda parts: run(rest[0], parts))(parts)], axis)  # type: ignore[arg-type]
 
 
-def _widened(x: Array) -> Array:
+def widened(x: Array) -> Array:
     return x.astype(np.float32) if x.dtype.itemsize == 2 and kind(x.dtype) == "f" else x

@@ -115,3 +115,23 @@ def test_a_batch_that_is_spread_over_devices(axis_type):
     module, want = hlocall.load(text_of(network, X, W)), gradient(network)(W, X)
     with jax.set_mesh(mesh):
         assert_close(gradient(module)(W, jax.device_put(X, jax.P("batch"))), want)
+
+
+def test_in_a_loop_every_convolution_has_the_layout_of_the_library():
+    w = normal(2, 4, 4, 3, 3) / 4
+    f = lambda w: lax.scan(lambda x, w: (jnp.tanh(lax.conv(x, w, (1, 1), "SAME")), None), X, w)[0]
+    module = hlocall.load(text_of(f, w))
+    layouts = re.findall(r"dim_numbers = (.*?), window", text_of(jax.grad(lambda w: module(w).sum()), w))
+    assert set(layouts) == {"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"}
+    assert_close(pulled(module, w), pulled(f, w), 1e-3, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("groups", "stride", "gap", "padding"), [(4, 1, 1, "SAME"), (4, 2, 2, "VALID"), (2, 2, 1, "SAME")]
+)
+def test_a_recorded_pullback_has_no_groups_in_the_batch(groups, stride, gap, padding):
+    w = normal(4, 4 // groups, 3, 2)
+    f = lambda w: jnp.sin(lax.conv_general_dilated(X, w, (stride, 1), padding, None, (gap, 2), None, groups))
+    module = hlocall.load(jax.export.export(jax.jit(f))(w))
+    assert set(re.findall(r"batch_group_count = (\d+)", text_of(jax.grad(lambda w: module(w).sum()), w))) <= {"1"}
+    assert_close(pulled(module, w), pulled(f, w), 1e-3, 1e-4)
