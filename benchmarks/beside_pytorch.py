@@ -1,4 +1,4 @@
-"""Times models from `from_torch` beside PyTorch, on a CPU. Needs hlocall[torch] and transformers.
+"""Times models from `from_torch` beside PyTorch, on a CPU. Needs torch and transformers.
 
 A figure is a ratio to eager PyTorch. The first gradient is in seconds, and includes tracing and compiling.
 """

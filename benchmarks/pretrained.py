@@ -1,4 +1,4 @@
-"""Pretrained models from Hugging Face through `from_torch`. Needs hlocall[torch], optax and transformers.
+"""Pretrained models from Hugging Face through `from_torch`. Needs torch, optax and transformers.
 
 training      20 steps of AdamW on padded batches with distilgpt2, in JAX and in PyTorch
 importing     the time and the peak memory of importing BART-large (on Linux)

@@ -37,7 +37,23 @@ class HloCallWarning(Message, UserWarning):
 
 
 class HloCallError(Message):
-    """A module cannot be read, raised or called. The message names the cause and what to do."""
+    """A module cannot be read, called or differentiated.
+
+    The message names the argument by its path, or the op by its line, and says what to do. The names of the subclasses
+    show in tracebacks, but are not part of the interface.
+
+    Examples:
+        ```python
+        import jax.numpy as jnp
+        import hlocall
+
+        module = hlocall.load(hlocall.export(lambda x: x + 1, jnp.ones(2)))
+        try:
+            module(jnp.ones(3))
+        except hlocall.HloCallError as error:
+            print(error)  # args[0] is f32[3], but parameter 0 (x) of @main is f32[2].
+        ```
+    """
 
 
 class ReadError(HloCallError):

@@ -45,6 +45,16 @@ def export(f: Callable[..., Any], *example_args: Any, layout: Layout = "row", vj
 
     Warns:
         UserWarning: If the text holds a kernel of one device, or an op that only a recent StableHLO knows.
+
+    Examples:
+        ```python
+        import jax
+        import hlocall
+
+        text = hlocall.export(lambda x: x * jax.lax.stop_gradient(x), 0.0)
+        print("stablehlo.multiply" in text)  # True
+        print(jax.grad(hlocall.load(text))(3.0))  # 3.0
+        ```
     """
     check_layout(layout)
     if not callable(f):

@@ -20,11 +20,33 @@ def hlo_call(
     vjp: Source | Literal[False] | None = None,
     rng: Any = None,
 ) -> Any:
-    """Call a StableHLO module as a JAX function: `load(text, ...)(*args, rng=rng)`.
+    """Read a module and call it: `load(text, ...)(*args, rng=rng)`.
 
-    `args` are pytrees of JAX arrays, NumPy arrays, Python scalars or anything with `__array__`. Their leaves go to the
-    module's parameters by name where both have one, and otherwise in order. One result comes back as an array, and
-    several as a tuple.
+    Recent modules are remembered, so a repeated call neither parses nor compiles again. The other options are `load`'s.
+
+    Args:
+        text: The module, in any form that `load` takes.
+        args: Pytrees of JAX arrays, NumPy arrays, Python scalars or anything with `__array__`. A leaf goes to the
+            parameter with its name where both have names, and otherwise to the next parameter in order.
+        rng: A JAX key for the numbers that the module draws without a seed of its own, as dropout does.
+
+    Returns:
+        An array if the module has one result, and otherwise a tuple of arrays.
+
+    Examples:
+        ```python
+        import jax
+        from hlocall import hlo_call
+
+        text = (
+            "func.func @main(%x: tensor<f32>) -> tensor<f32> {"
+            "  %0 = stablehlo.multiply %x, %x : tensor<f32>"
+            "  return %0 : tensor<f32>"
+            "}"
+        )
+        print(hlo_call(text, 3.0))  # 9.0
+        print(jax.grad(lambda x: hlo_call(text, x))(3.0))  # 6.0
+        ```
     """
     return _load(text, layout, func, names, lowerings, vjp)(*args, rng=rng)
 
@@ -41,21 +63,31 @@ def load(
     """Read a module once, to call it many times.
 
     Args:
-        text: StableHLO, MHLO or HLO text; the bytes of those, of MLIR bytecode, a portable artifact, an
-            `HloModuleProto` or a serialised `jax.export.Exported`; a `Path` to such a file; an `Exported`; or a
-            `Lowered`.
-        layout: "row" (or None) passes arrays as they are. "col" reverses the axes of every argument and result, for a
-            module from a column-major producer such as Julia.
-        func: The function to call. If there is no "main", the only public function serves.
-        names: The names of the module's parameters, in order, in place of any that it records.
-        lowerings: JAX functions that replace ops, by op name, custom-call target, composite name or "@function". Each
-            is called as `fn(*operands, **config)`.
-        vjp: Where the derivative comes from. None is the pullback that the source records, or else the ops. A source is
-            that module: from the inputs and a cotangent for each floating result, to a gradient for each floating
-            input. False is the ops, with no warning where they may have lost a rule of the producer's.
+        text: The module. A string is StableHLO, MHLO or HLO text. Bytes are such text, MLIR bytecode, a portable
+            artifact, an `HloModuleProto`, a serialised `jax.export.Exported`, or what `Module.save` wrote. A
+            `pathlib.Path` is a file of any of those. An `Exported` or a `Lowered` is taken as it is.
+        layout: `"row"` passes arrays as they are. `"col"` reverses the axes of every argument and result, for a
+            column-major producer. The default is `"row"`, except that a module from Reactant needs a choice.
+        func: The function to call. If there is no `main`, the only public function serves.
+        names: The names of the module's parameters, in order, in place of any names that it records.
+        lowerings: JAX functions that replace ops, by op name, custom-call target, composite name or `"@function"`.
+            Each is called as `fn(*operands, **config)`.
+        vjp: Where the gradient comes from. `None` takes the rules that the source records, or else the ops. `False`
+            takes the ops, even where they show signs of a lost rule. A second module is the pullback: from the inputs
+            and a cotangent for each floating result, to a gradient for each floating input.
 
     Raises:
         HloCallError: If the source is not a whole, valid module, or holds ops that cannot run.
+
+    Examples:
+        ```python
+        import jax
+        import hlocall
+
+        text = jax.jit(lambda a, b: a - b).lower(0.0, 0.0).as_text()
+        subtract = hlocall.load(text, names=["a", "b"])
+        print(subtract(5.0, 3.0), subtract({"b": 3.0, "a": 5.0}))  # 2.0 2.0
+        ```
     """
     return _load(text, layout, func, names, lowerings, vjp)
 

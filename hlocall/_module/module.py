@@ -35,10 +35,20 @@ loaded: "Cache[tuple[Module, list[str]]]" = Cache(CACHE_BYTES)  # What `load` ga
 
 
 class Module:
-    """A loaded module. Get one from `load`, and call it as you would `hlo_call` without the first argument.
+    """A module as a JAX function. Get one from `load`, `from_torch` or `from_tensorflow`.
 
     It is immutable and hashable, so it can be given to `jax.jit` or kept as a static field of a layer. Modules with the
     same source and options are equal. A pickle holds the source and the options, and opens in every later release.
+
+    Examples:
+        ```python
+        import jax
+        import hlocall
+
+        square = hlocall.load(hlocall.export(lambda x: x * x, 0.0))
+        print(square)  # <Module @main(x: f32[]) -> f32[]>
+        print(jax.jit(jax.grad(square))(3.0))  # 6.0
+        ```
     """
 
     __module__ = "hlocall"  # Pickles name the class by this, so they do not depend on a private file.
@@ -54,18 +64,54 @@ class Module:
 
     @property
     def inputs(self) -> tuple[Entry, ...]:
-        """The parameters, each with a `name`, a `shape` in the caller's layout (None is dynamic) and a `dtype`."""
+        """The parameters. Each has a `name`, a `dtype`, and a `shape` in the caller's layout.
+
+        A missing name and a dynamic size are `None`.
+
+        Examples:
+            ```python
+            import jax.numpy as jnp
+            import hlocall
+
+            (entry,) = hlocall.load(hlocall.export(lambda x: x.sum(), jnp.ones((2, 3)))).inputs
+            print(entry.name, entry.shape, entry.dtype)  # x (2, 3) float32
+            ```
+        """
         return self._signature.inputs
 
     @property
     def outputs(self) -> tuple[Entry, ...]:
-        """The results, described as `inputs` are."""
+        """The results, described as `inputs` are.
+
+        Examples:
+            ```python
+            import jax.numpy as jnp
+            import hlocall
+
+            module = hlocall.load(hlocall.export(lambda x: (x.T, x.sum()), jnp.ones((2, 3))))
+            print([entry.shape for entry in module.outputs])  # [(3, 2), ()]
+            ```
+        """
         return self._signature.outputs
 
     def __call__(self, /, *args: Any, rng: Any = None, **named: Any) -> Any:
-        """A keyword goes to the parameter, or the subtree of parameters, of that name.
+        """Call the module. An imported model is called as `module(params, buffers, *args)`.
 
-        `rng` is a JAX key for the numbers that the module draws without a seed of its own, as dropout does.
+        Args:
+            args: Pytrees of arrays. Leaves go to parameters by name where both have names, and otherwise in order.
+            rng: A JAX key for the numbers that the module draws without a seed of its own, as dropout does.
+            named: Each goes to the parameter, or the subtree of parameters, with that name.
+
+        Returns:
+            An array for one result, and a tuple for several. An imported model gives `(outputs, buffers)`.
+
+        Examples:
+            ```python
+            import hlocall
+
+            scale = hlocall.load(hlocall.export(lambda p, x: p["w"] * x, {"w": 0.0}, 0.0))
+            print(scale({"w": 2.0}, 3.0), scale(x=3.0, p={"w": 2.0}))  # 6.0 6.0
+            ```
         """
         if interface := self._bundle.interface:
             named = interface.keywords(args, named) | interface.key_argument(rng)
@@ -98,6 +144,16 @@ class Module:
         Returns:
             `(lifted, weights)`, where `lifted(weights, *args)` equals `self(*args)`. The weights are in this module's
             layout.
+
+        Examples:
+            ```python
+            import jax.numpy as jnp
+            import hlocall
+
+            bias, x = jnp.array([2.0, 3.0]), jnp.ones(2)
+            lifted, weights = hlocall.load(hlocall.export(lambda x: x + bias, x)).lift_weights()
+            print(list(weights), lifted(weights, x))  # ['bias_0'] [3. 4.]
+            ```
         """
         if self._bundle.interface:
             raise BindingError("An imported model has no weights to lift: it takes them as params.")
@@ -120,9 +176,23 @@ class Module:
         }
 
     def checkpointed(self) -> "Module":
-        """The same function, whose gradient keeps less, and computes the rest again.
+        """The same function, whose gradient keeps less and computes the rest again.
 
-        It is cut where little is live, as between layers, and a long loop is run in segments.
+        The module is cut where little is live, as between layers. A long loop runs in segments, and long attention
+        runs a block of queries at a time.
+
+        Raises:
+            HloCallError: If the gradient comes from a pullback, which decides for itself what is kept.
+
+        Examples:
+            ```python
+            import jax
+            import jax.numpy as jnp
+            import hlocall
+
+            module = hlocall.load(hlocall.export(lambda x: jnp.sin(jnp.sin(x)), 0.0))
+            print(jax.grad(module.checkpointed())(0.0))  # 1.0
+            ```
         """
         if self._vjp:
             raise UnsupportedError(
@@ -132,9 +202,21 @@ class Module:
         return self._with(is_checkpointed=True)
 
     def astype(self, dtype: Any) -> "Module":
-        """The same function, with float16, bfloat16, float32 or float64 in place of its main float type.
+        """The same function, with another type in place of its main float type.
 
-        In 16 bits only its parameters, results, products and convolutions are narrow, and the rest is in float32.
+        In 16 bits, only its parameters, results, products and convolutions are narrow. The rest is in float32.
+
+        Args:
+            dtype: float16, bfloat16, float32 or float64.
+
+        Examples:
+            ```python
+            import jax.numpy as jnp
+            import hlocall
+
+            module = hlocall.load(hlocall.export(lambda x: x @ x, jnp.eye(2)))
+            print(module.astype(jnp.bfloat16)(jnp.eye(2, dtype=jnp.bfloat16)).dtype)  # bfloat16
+            ```
         """
         name = getattr(getattr(dtype, "dtype", None), "name", None) or getattr(dtype, "__name__", str(dtype))
         if name not in [known.name for known in FLOAT_TYPES]:
@@ -149,6 +231,15 @@ class Module:
 
         Raises:
             HloCallError: If the module has `lowerings`, which are code, or the file cannot be written.
+
+        Examples:
+            ```python
+            import pathlib
+            import hlocall
+
+            hlocall.load(hlocall.export(lambda x: x * x, 0.0)).save("square.hlocall")
+            print(hlocall.load(pathlib.Path("square.hlocall"))(3.0))  # 9.0
+            ```
         """
         content = saved_files.to_bytes(self._bundle)
         with written_atomically(pathlib.Path(path)) as file:

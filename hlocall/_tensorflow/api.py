@@ -12,7 +12,7 @@ from hlocall._module.module import Module
 def from_tensorflow(
     model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, *, check: bool = True
 ) -> tuple[Module, dict[str, Array], dict[str, Array]]:
-    """Import a TensorFlow model, with the gradients of `tf.GradientTape`. It needs `pip install "hlocall[tensorflow]"`.
+    """Import a TensorFlow model, with the gradients of `tf.GradientTape`. It needs the extra `tensorflow`.
 
     Args:
         model: A Keras model, a `tf.Module`, a `tf.function` or any other callable. Or the path of a SavedModel, whose
@@ -30,11 +30,25 @@ def from_tensorflow(
     Raises:
         HloCallError: If XLA cannot compile the model. If it cannot compile the model's gradient, the module can be
             called, and differentiating it is the error.
+
+    Examples:
+        ```python
+        import jax
+        import keras
+        import numpy as np
+        import hlocall
+
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="fc")], name="net")
+        x = np.ones((3, 4), np.float32)
+        module, params, buffers = hlocall.from_tensorflow(model, (x,))
+        gradient = jax.grad(lambda params: module(params, buffers, x)[0].sum())(params)
+        print(gradient["net/fc/bias"])  # [3. 3.]
+        ```
     """
     try:
         import tensorflow  # noqa: F401
     except ImportError as error:
-        raise HloCallError(f'from_tensorflow needs TensorFlow ({error}): pip install "hlocall[tensorflow]"') from None
+        raise HloCallError(f"from_tensorflow needs TensorFlow ({error}): pip install tensorflow") from None
     from hlocall._tensorflow.importing import import_model
 
     return import_model(model, args, kwargs, check)

@@ -13,5 +13,5 @@ def test_importing_hlocall_imports_no_part_of_tensorflow():
 
 def test_a_missing_package_gives_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
-    with pytest.raises(hlocall.HloCallError, match=r'pip install "hlocall\[tensorflow\]"'):
+    with pytest.raises(hlocall.HloCallError, match="pip install tensorflow"):
         hlocall.from_tensorflow(None, ())
