@@ -29,7 +29,11 @@ GRADIENT_SOURCES = {
 
 
 def read_bundle(options: argparse.Namespace) -> Bundle:
-    return Request.of(options.file, options.layout, options.func, options.names, None, options.vjp).bundle()
+    request = Request.of(options.file, options.layout, options.func, options.names, None, options.vjp)
+    bundle = request.bundle()
+    if options.inputs:
+        request.check_layout_is_known(bundle)
+    return bundle
 
 
 def read_module(options: argparse.Namespace) -> Module:

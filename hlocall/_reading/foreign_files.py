@@ -27,7 +27,7 @@ _BY_START: dict[bytes, _Kind] = {
     rb"\x93NUMPY": ("a NumPy array. Pass the module first, then its arguments.",),
     rb"\x08\x01\x12|saved_model_schema_version:": _SAVED_MODEL,
     rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": (
-        "an ONNX model. Convert it to StableHLO with torch-mlir's importer: see ONNX in the manual.",
+        "an ONNX model. Convert it to StableHLO with torch-mlir's importer: see docs/other-producers.md.",
     ),
     rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n[\x01-\x7f][\w./-]+\x12": (
         "a TensorFlow GraphDef. Make a function of it with tf.compat.v1.wrap_function and tf.graph_util."

@@ -105,6 +105,8 @@ def read(content: Any, order: int = 0) -> ParsedModule:
         return _read_text(content)
     if content.startswith(b"\n"):  # The tag of an HloModuleProto's first field, its name.
         return isolated("HloModuleProto", len(content), parsers.read_hlo_proto, [content])
+    if int.from_bytes(content[:4], "little") > max(len(content), 2**16):  # The place of a FlatBuffer's root table.
+        raise ReadError("This is not a module but binary data of another kind, such as a checkpoint's raw weights.")
     return isolated("binary data, read as a serialised jax.export.Exported,", len(content), read_export, content, order)
 
 

@@ -1,5 +1,6 @@
 """A traced function as TensorFlow's protocol buffers, which can be edited and then called on other variables."""
 
+import contextlib
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.ops.control_flow_ops import XLAControlFlowContext
 
 from hlocall._errors import HloCallError, UnsupportedError
 
@@ -16,11 +18,14 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 class Graph:
     """`main` takes the traced function's arguments and then `captures`, which are handles and constants."""
 
-    def __init__(self, python_function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> None:
-        # Knowing that XLA will compile them, branches and loops choose forms of their gradients that it can.
+    def __init__(
+        self, python_function: Callable[..., Any], specs: Sequence[tf.TensorSpec], earlier: "Graph | None" = None
+    ) -> None:
+        """`earlier` is a trace of the same model, whose functions this one may differentiate."""
         traced = tf.function(python_function, jit_compile=True, autograph=False)
         try:
-            concrete = traced.get_concrete_function(*specs)
+            with _for_xla(earlier):
+                concrete = traced.get_concrete_function(*specs)
         except HloCallError:
             raise
         except Exception as error:  # It runs the user's code.
@@ -28,6 +33,7 @@ class Graph:
                 f"TensorFlow cannot trace it on the example. {type(error).__name__}: {error}"
             ) from error
         self.specs, self.captures, self.variables = list(specs), concrete.captured_inputs, concrete.variables
+        self.called = [function.graph for function in concrete.graph._functions.values()]
         self.outputs = [tf.TensorSpec.from_tensor(y) for y in concrete.outputs]
         whole = concrete.graph.as_graph_def()
         library = {function.signature.name: function for function in whole.library.function}
@@ -72,6 +78,24 @@ class Graph:
             args=[*args, *captures], Tout=[y.dtype for y in self.outputs], f=main
         )
         return list(results) if self.outputs else []
+
+
+@contextlib.contextmanager
+def _for_xla(earlier: Graph | None) -> Iterator[None]:
+    """Have branches and loops choose forms of their gradients that XLA can compile.
+
+    They look for XLA's context in the graphs around them. The outermost is the default graph, or a SavedModel's own.
+    """
+    roots = {tf.compat.v1.get_default_graph()}
+    for graph in earlier.called if earlier else ():
+        while getattr(graph, "outer_graph", None):
+            graph = graph.outer_graph
+        roots.add(graph)
+    with contextlib.ExitStack() as stack:
+        for root in roots:
+            stack.callback(root._set_control_flow_context, root._get_control_flow_context())
+            root._set_control_flow_context(XLAControlFlowContext())
+        yield
 
 
 def callees(node: Any) -> list[Any]:

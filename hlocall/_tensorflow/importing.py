@@ -34,6 +34,10 @@ from hlocall._tensorflow.models import open_model
 from hlocall._tensorflow.tracing import Traced, is_floating
 from hlocall._tensorflow.wiring import Wiring, tensor_type
 
+_SAVED_CONTROL_FLOW = (
+    "\nA SavedModel forgets the shapes inside its branches and loops. Import the Python model instead."
+)
+
 
 def import_model(source: Any, args: Any, kwargs: Mapping[str, Any] | None, check: bool) -> Any:
     # By default TensorFlow takes nearly all of a GPU's memory as it starts. Once it has started, this is an error.
@@ -45,7 +49,7 @@ def import_model(source: Any, args: Any, kwargs: Mapping[str, Any] | None, check
         example = Example(model, args, kwargs)
         traced = Traced(model, example)
         allow_any_platform(traced.value)
-        modules = (model.is_saved and _embedded(traced)) or _lowered(traced)
+        modules = (traced.is_saved and _embedded(traced)) or _lowered(traced)
         updates = tuple(
             (traced.variables[i].name, place) for place, i in enumerate(modules.updated, len(traced.value.outputs))
         )
@@ -69,7 +73,7 @@ def _embedded(traced: Traced) -> _Modules | None:
     if not only_calls_jax(traced.value) or not (function := embedded(traced, traced.value)) or not is_whole(function):
         return None
     try:
-        allow_any_platform(traced.joint)
+        allow_any_platform(traced.trace_gradient())
     except UnsupportedError as error:
         return _Modules(function, str(error), [], True)
     pullback = embedded(traced, traced.joint)
@@ -89,15 +93,27 @@ def _lowered(traced: Traced) -> _Modules:
     function.results += written.values()
     if not all(type.is_static for type in types):
         raise UnsupportedError("The size of an output depends on data. Reduce it, or pad it to a fixed size.")
-    try:
-        allow_any_platform(traced.joint)
-        pullback, _ = lower(
-            traced, traced.joint, [tf.TensorSpec(types[i].shape, types[i].dtype) for i in traced.floating_outputs]
-        )
-    except UnsupportedError as error:
-        return _Modules(function, str(error), list(written))
-    del pullback.results[: len(traced.value.outputs)]
-    return _Modules(function, pullback, list(written))
+    cotangents = [tf.TensorSpec(types[i].shape, types[i].dtype) for i in traced.floating_outputs]
+    return _Modules(function, _pullback(traced, cotangents), list(written))
+
+
+def _pullback(traced: Traced, cotangents: list[tf.TensorSpec]) -> Wiring | str:
+    """If an input passes through an op with no gradient, as in preprocessing, the variables may still have theirs."""
+    weights = [tensor_type(x) for x in traced.arrays[: len(traced.variables)] if is_floating(x)]
+    inputs = [tensor_type(x) for x in traced.example.arrays.values() if is_floating(x)]
+    # Only their types tell which gradients a pullback gives.
+    may_leave_out_inputs = weights and inputs and weights[-1] not in inputs
+    for of_inputs in [True, False] if may_leave_out_inputs else [True]:
+        try:
+            allow_any_platform(graph := traced.trace_gradient(of_inputs))
+            pullback, _ = lower(traced, graph, cotangents)
+        except UnsupportedError as error:
+            reason = str(error)
+        else:
+            del pullback.results[: len(traced.value.outputs)]
+            return pullback
+    has_control_flow = any(node.op.endswith(("If", "Case", "While")) for node in traced.value.nodes())
+    return reason + _SAVED_CONTROL_FLOW if traced.is_saved and has_control_flow else reason
 
 
 def _bundle(traced: Traced, modules: _Modules, interface: Interface) -> Bundle:
@@ -117,8 +133,7 @@ def _bundle(traced: Traced, modules: _Modules, interface: Interface) -> Bundle:
     if isinstance(pullback, str):
         reason = f"TensorFlow gives no gradient of this model. {pullback}"
         return Bundle(dataclasses.replace(program, stored_pullback=reason), interface=interface)
-    floating = [i for i, x in enumerate(traced.arrays) if is_floating(x)]
-    zeros = {place: i for place, i in enumerate(floating) if i not in traced.reached}
+    zeros = {place: i for place, i in enumerate(traced.covered) if i not in traced.reached}
     return Bundle(program, _program(pullback, types + cotangents, zeros), interface=interface)
 
 

@@ -87,13 +87,15 @@ def _positional(function: Any) -> tuple[str, ...]:
 
 
 def _is_keras(node: Any) -> bool:
-    return hasattr(node, "stateless_call")
+    return hasattr(type(node), "stateless_call")
 
 
 def variables_of(model: Model, captured: Iterable[tf.Variable]) -> list[Variable]:
     """The owner's variables, and any others that the call uses. Variables that share a name are numbered."""
     found: dict[int, Variable] = {}
-    for entry in *_reachable(model.owner), *(Variable(_own_name(v), v, v.trainable) for v in captured):
+    # Only a Keras layer knows which of its variables are frozen.
+    known = (entry for owner in (model.owner, *_keras_layers_around(model.function)) for entry in _reachable(owner))
+    for entry in *known, *(Variable(_own_name(v), v, v.trainable) for v in captured):
         found.setdefault(id(entry.variable.handle), entry)
     counts = collections.Counter(entry.name for entry in found.values())
     seen: collections.Counter[str] = collections.Counter()
@@ -103,6 +105,14 @@ def variables_of(model: Model, captured: Iterable[tf.Variable]) -> list[Variable
         return name if counts[name] == 1 else f"{name}#{seen[name] - 1}"
 
     return [entry._replace(name=numbered(entry.name)) for entry in found.values()]
+
+
+def _keras_layers_around(function: Any) -> list[Any]:
+    """The layers that a function closes over, as `lambda x: model(x, training=True)` does."""
+    if not inspect.isfunction(function := inspect.unwrap(function)):
+        return []
+    names = inspect.getclosurevars(function)
+    return [x for x in (*names.nonlocals.values(), *names.globals.values()) if _is_keras(x)]
 
 
 def _own_name(variable: tf.Variable) -> str:

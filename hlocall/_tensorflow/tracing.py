@@ -4,7 +4,6 @@ The model's *flat parameters* are its trainable variables, its other variables, 
 numbers, the data of a key. The graphs run on copies of the variables, so the model's own are never written.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +27,7 @@ def is_floating(x: Any) -> bool:
 
 class Traced:
     def __init__(self, model: Model, example: Example) -> None:
-        self.example = example
+        self.example, self.is_saved = example, model.is_saved
         self.specs = [tf.TensorSpec(x.shape, x.dtype) for x in example.arrays.values()]
         self.value = Graph(self._value, [*self.specs, SEED])
         found = variables_of(model, self.value.variables)
@@ -44,19 +43,20 @@ class Traced:
         self.arrays = [np.asarray(copy.numpy()) for copy in self.copies[: len(self.variables)]]
         self.arrays += [*example.arrays.values(), *[KEY] * self.draws]
         self.floating_outputs = [i for i, y in enumerate(self.value.outputs) if is_floating(y)]
-        self.reached: list[int] = []  # The flat parameters for which `joint` has a gradient.
+        self.joint = self.value  # Until `trace_gradient`.
+        self.covered: list[int] = []  # The flat parameters that `joint` differentiates,
+        self.reached: list[int] = []  # and those among them on which an output depends.
 
     def _value(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         outputs, self.template = self.example.call(tensors[:-1])
         return outputs
 
-    @functools.cached_property
-    def joint(self) -> Graph:
+    def trace_gradient(self, of_inputs: bool = True) -> Graph:
         """From the inputs, the seed and the floating outputs' cotangents to the outputs and the gradients."""
         count = len(self.specs)
 
         def joint(*tensors: tf.Tensor) -> list[tf.Tensor]:
-            flat = enumerate([*(v.variable for v in self.variables), *tensors[:count]])
+            flat = enumerate([*(v.variable for v in self.variables), *tensors[: count * of_inputs]])
             sources = {i: x for i, x in flat if is_floating(x)}
             with tf.GradientTape() as tape:
                 tape.watch(list(sources.values()))
@@ -65,12 +65,15 @@ class Traced:
             cotangents = list(map(tf.math.conj, tensors[count + 1 :]))
             targets = [outputs[i] for i in self.floating_outputs]
             gradients = tape.gradient(targets, sources, cotangents) if targets and sources else {}
+            self.covered = list(sources)
             self.reached = sorted(i for i, gradient in gradients.items() if gradient is not None)
             return [*outputs, *(tf.math.conj(tf.convert_to_tensor(gradients[i])) for i in self.reached)]
 
-        graph = Graph(joint, [*self.specs, SEED, *(self.value.outputs[i] for i in self.floating_outputs)])
-        thread_seed(graph, count)
-        return graph
+        self.joint = Graph(
+            joint, [*self.specs, SEED, *(self.value.outputs[i] for i in self.floating_outputs)], self.value
+        )
+        thread_seed(self.joint, count)
+        return self.joint
 
     def cotangent_places(self, graph: Graph) -> list[int]:
         """The graph's cotangents among a pullback's parameters: the flat ones, and then one for every result."""

@@ -195,6 +195,7 @@ ERRORS = {
     "julia m -o my-model.jl": "cannot name one in Julia",
     "julia m -o end.jl": "cannot name one in Julia",
     "julia dynamic -o f.jl": "Give it INPUTS",
+    **{f"{line} reactant x.npy": "--layout col" for line in ("run -o out.npz", "check", "grad -o g", "julia -o f.jl")},
     "check callback": "host callback",
 }
 
@@ -205,6 +206,7 @@ def test_an_error_is_one_message_and_leaves_the_files_alone(hlocall, line):
     for name, type in types.items():
         pathlib.Path(name).write_text(SQUARE.replace("4xf32", type))
     pathlib.Path("callback").write_text(module("%y = stablehlo.custom_call @xla_python_cpu_callback(%x) : (T) -> T"))
+    pathlib.Path("reactant").write_text(f"module @reactant_f {{ {pathlib.Path('m').read_text()} }}")
     np.save("x.npy", A)
     np.save("e5m2.npy", A.astype(ml_dtypes.float8_e5m2))
     np.save("objects.npy", np.array([Trap()]))

@@ -36,6 +36,7 @@ FILES = {
     "weights.safetensors": (safetensors.numpy.save({"w": np.ones(3)}), "safetensors.*no computation"),
     "flax.msgpack": (b"\x81\xa6params\x81", "Flax checkpoint"),
     "checkpoint.index": (b"\0\0\x06\x08" + b"\0" * 40 + b"W\xfb\x80\x8b$uG\xdb", "TensorFlow checkpoint"),
+    "checkpoint.data": (np.float32([0.3, 0, 1]).tobytes(), "binary data of another kind"),
     "module.pickle": (pickle.dumps({}), "a pickle.*pickle.load"),
     "model.tar": (tarfile.TarInfo("saved_model.pb").tobuf(), "tar archive"),
 }

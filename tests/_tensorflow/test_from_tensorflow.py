@@ -101,10 +101,42 @@ def test_a_model_that_keras_exported_keeps_its_paths(tmp_path):
     assert_close(module(params, buffers, X)[0]["output_0"], model(X).numpy())
 
 
+def test_a_saved_recurrent_model_has_its_gradient(tmp_path):
+    model = keras.Sequential([keras.Input((4, 1)), keras.layers.GRU(2)])
+    model.export(str(tmp_path), verbose=False)
+    module, params, buffers = from_tensorflow(tmp_path, (X[..., None],), check=False)
+    output = lambda *args: (module(*args)[0]["output_0"], {})
+    assert_like_the_tape((output, params, buffers), model, {v.path: v.value for v in model.weights}, X[..., None])
+
+
+def test_a_branch_in_a_function_that_was_traced_before_has_its_gradient():
+    f = tf.function(lambda x: tf.cond(x[0, 0] > 0, lambda: tf.sin(x * x), lambda: tf.exp(reversal(x) * x)))
+    f(X)
+    imported = from_tensorflow(f, (X,), check=False)
+    for x in X, -X:
+        assert_like_the_tape(imported, f.python_function, {}, x)
+
+
 def test_variables_that_share_a_name_are_numbered():
     a, b = tf.Variable(2.0), tf.Variable(5.0)
     f = lambda x: a * x + b
     assert_like_the_tape(from_tensorflow(f, (X,)), f, {"Variable#0": a, "Variable#1": b}, X)
+
+
+def test_a_function_that_closes_over_a_keras_model_knows_its_frozen_weights():
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2), keras.layers.Dense(1)])
+    model.layers[0].trainable = False
+    _, params, buffers = from_tensorflow(lambda x: model(x) + 1, (X,), check=False)
+    assert [*buffers, *params] == [v.path for v in model.weights] and len(params) == 2
+
+
+def test_weights_train_behind_preprocessing_that_has_no_gradient():
+    scale, image = tf.Variable(2.0), np.abs(normal(1, 2, 2, 3))
+    module, params, buffers = from_tensorflow(lambda x: scale * tf.image.adjust_hue(x, 0.1), (image,))
+    loss = lambda params, x: module(params, buffers, x)[0].sum()
+    assert_close(jax.grad(loss)(params, image)["Variable"], tf.image.adjust_hue(image, 0.1).numpy().sum())
+    with pytest.raises(HloCallError, match="gradient"):
+        jax.grad(loss, 1)(params, image)
 
 
 def test_nested_arguments_and_outputs():
