@@ -96,3 +96,24 @@ def pretrained(session):
     session.run("python", "benchmarks/time_shares.py")
     for job in "training", "importing", "checkpointed":
         session.run("python", "benchmarks/pretrained.py", job)
+
+
+@nox.session(default=False, python="3.13")
+def h100(session):
+    """A training step, compiled for H100s and not run. It needs no GPU, but a JAX that compiles cuDNN without one."""
+    session.install("-e", ".", "jax[cuda13]==0.11.2", "pytest")
+    env = {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
+    session.run("pytest", "-q", "tests/_tuning/test_h100.py", *session.posargs, env=env)
+
+
+@nox.session(default=False, python="3.13")
+def gpu(session):
+    """On this machine's GPU: a training step with its self-check beside native JAX and PyTorch, and then the tests.
+
+    The tuning is tested whole, and the rest by a sample. Arguments after `--` go to that sample.
+    """
+    session.install("-e", ".[test,torch]", "jax[cuda13]", "transformers")
+    session.env.update(JAX_PLATFORMS="cuda,cpu", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    session.run("python", "benchmarks/training_step.py")
+    session.run("pytest", "-q", "-n", "8", "tests/_tuning", "--ignore=tests/_tuning/test_h100.py")
+    session.run("pytest", "-q", "-n", "8", "--ignore=tests/_tuning", *(session.posargs or ["--every", "8"]))
