@@ -50,7 +50,7 @@ def check(options: argparse.Namespace) -> int:
         signature = Signature.of(function, bundle.options)
         given = declared(read_inputs(options.inputs, signature), signature) if options.inputs else None
         try:
-            _check(bundle, function, given)
+            _check(bundle, function, given, gradient_source(bundle, options))
         except _Failure as failure:
             advice = (
                 "" if given or not function.body.args else "\nThe inputs were random. To use real ones, give INPUTS."
@@ -59,7 +59,7 @@ def check(options: argparse.Namespace) -> int:
     return 0
 
 
-def _check(bundle: Bundle, function: Function, given: Arrays | None) -> None:
+def _check(bundle: Bundle, function: Function, given: Arrays | None, source: str) -> None:
     with progress("compiling and running the module"):
         shapes = [x.shape for x in given] if given else [example_shape(x.type) for x in function.body.args]
         block = _pipeline.run_passes(function, shapes, blame.on_cpu(as_written(bundle).options))
@@ -72,7 +72,7 @@ def _check(bundle: Bundle, function: Function, given: Arrays | None) -> None:
         spoilt = any(map(blame.has_nan, inputs))
         cause = _cause(lambda state: blame.nan_value(block, inputs, state), "An input holds NaN." if spoilt else "")
         raise _Failure(f"Result {index} holds NaN. {cause}")
-    if (source := gradient_source(bundle)) != "ops":
+    if source != "ops":
         say(f"Gradient: from {GRADIENT_SOURCES[source]}; {_check_pullback(bundle, block, inputs)}")
         return
     say(f"Gradient: {_check_gradient(function, block, inputs)}")

@@ -36,7 +36,7 @@ def inspect(options: argparse.Namespace) -> int:
     signature = Signature.of(function, bundle.options)
     with progress("trying each op"), jax.enable_x64(True):
         block, unsupported, undifferentiable, error = _findings(function, bundle.options)
-        source = "ops" if unsupported or error else gradient_source(bundle)
+        source = "ops" if unsupported or error else gradient_source(bundle, options)
     may_doubt = source == "ops" and not (unsupported or error or bundle.program.has_own_rules)
     doubts = sorted(set(map(str, find_doubts(block).values()))) if may_doubt else []
     undifferentiable = undifferentiable if source == "ops" else {}

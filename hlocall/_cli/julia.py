@@ -65,7 +65,7 @@ def julia(options: argparse.Namespace) -> int:
     with output_file(options.output) as file:
         file.write(source.encode())
     say(f"Wrote {options.output}, which defines {call}.")
-    if gradient_source(bundle) != "ops" or bundle.interface:
+    if gradient_source(bundle, options) != "ops":
         warnings.warn(
             "In Julia, Enzyme differentiates this module's ops, and knows nothing of its own gradient rules. "
             "For its own gradient, wrap the output of `hlocall grad` too.",

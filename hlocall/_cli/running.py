@@ -54,10 +54,12 @@ def example_types(options: argparse.Namespace, signature: Signature) -> list[jax
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in examples]
 
 
-def gradient_source(bundle: Bundle) -> str:
+def gradient_source(bundle: Bundle, options: argparse.Namespace) -> str:
     """A key of `GRADIENT_SOURCES`."""
-    if bundle.vjp is not None:
-        return "given" if bundle.vjp else "ops"
+    if options.vjp is not None:
+        return "given" if options.vjp else "ops"
+    if bundle.vjp is not None:  # A saved module. An imported model's ops may spell out its rules.
+        return "recorded" if bundle.vjp or bundle.has_own_kinks else "ops"
     is_marked = any("gradient" in op.attributes for op in bundle.program.function.body.walk())
     return "recorded" if is_marked or bundle.program.records_pullback else "ops"
 
@@ -118,7 +120,7 @@ def grad(options: argparse.Namespace) -> int:
         likes = [jax.ShapeDtypeStruct(x.shape[::order], x.dtype) for x in example_types(options, signature)]
         results = marked(jax.eval_shape(flat_call(module), *likes), moved)
         paths = [*function.paths, *(Path(f"cotangent_{i}") for i in marked(range(len(moved)), moved))]
-        has_rules = gradient_source(bundle) != "ops"  # Then a derivative of the gradient needs them too.
+        has_rules = gradient_source(bundle, options) != "ops"  # Then a derivative of the gradient needs them too.
         # The start of a module's name tells its producer, whose order of keys and axes the gradient keeps.
         name = f"{function.module_name}_vjp"
         text = export_flat(vjp, name, likes + results, paths, False, has_rules, module_name=name)

@@ -25,7 +25,7 @@ _BY_START: dict[bytes, _Kind] = {
     rb".{257}ustar[\0 ][0 ]": ("a tar archive. Unpack it first.",),
     rb"PK\x03\x04": ("a zip archive. Pass the module itself.",),
     rb"\x93NUMPY": ("a NumPy array. Pass the module first, then its arguments.",),
-    rb"\x08\x01\x12|saved_model_schema_version:": _SAVED_MODEL,
+    rb"\x08\x01\x12|(\xef\xbb\xbf)?\s*saved_model_schema_version:": _SAVED_MODEL,
     rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": (
         "an ONNX model. Convert it to StableHLO with torch-mlir's importer: see docs/other-producers.md.",
     ),

@@ -308,6 +308,18 @@ def test_every_command_opens_a_saved_module(hlocall, case):
     assert hlocall("julia m -o model.jl")[0] == 0
 
 
+def test_the_rules_of_a_saved_model_are_not_judged_by_finite_differences(hlocall):
+    text = module(
+        "%0 = stablehlo.custom_call @hlocall.stop_gradient(%x) : (T) -> T", "%y = stablehlo.multiply %0, %x : T"
+    )
+    Module(Bundle.imported(text, Interface((("x", ()),), ("x",), (), (), ("result", 0), ()), has_own_kinks=True)).save(
+        "m"
+    )
+    assert json.loads(hlocall("inspect m --json")[1])["gradient"] == "recorded"
+    status, out, _ = hlocall("check m")
+    assert status == 0 and "by a rule of the producer's" in out
+
+
 def test_check_runs_on_the_cpu_in_full_precision(hlocall, replace_rule):
     seen = []
 

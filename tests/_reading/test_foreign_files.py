@@ -21,7 +21,7 @@ def archive(*names):
 
 FILES = {
     "saved_model.pb": (b"\x08\x01\x12\xa8\x4b\n\xe7\x02", "SavedModel.*from_tensorflow"),
-    "saved_model.pbtxt": (b"saved_model_schema_version: 1\nmeta_graphs {", "SavedModel.*from_tensorflow"),
+    "saved_model.pbtxt": (b"\xef\xbb\xbfsaved_model_schema_version: 1\r\nmeta_graphs {", "SavedModel.*from_tensorflow"),
     "frozen.pb": (b"\n.\n\x01x\x12\x0bPlaceholder*\x0b", "GraphDef"),
     "model.onnx": (b"\x08\n\x12\x07pytorch\x1a\x062.13.0:", "an ONNX model"),
     "nameless.onnx": (b"\x08\x0c:\x55\n\x0c", "an ONNX model"),
