@@ -121,7 +121,8 @@ def _own_name(variable: tf.Variable) -> str:
 
 def _reachable(owner: Any) -> Iterator[Variable]:
     """Breadth first, so that a variable comes first by its shortest path."""
-    is_keras_export = hasattr(owner, "_all_variables")  # It holds plain lists of variables, which are named by path.
+    # Keras and Orbax save a plain list of variables, whose own names are their paths.
+    is_plain_list = hasattr(owner, "_all_variables") or hasattr(owner, "tf_var_leaves")
     pending: collections.deque[tuple[tuple[str, ...], Any]] = collections.deque([((), owner)])
     seen = {id(owner): owner}
     while pending:
@@ -132,7 +133,7 @@ def _reachable(owner: Any) -> Iterator[Variable]:
                     raise BindingError("This Keras model's backend is not TensorFlow. Set KERAS_BACKEND=tensorflow.")
                 yield Variable(v.path, v.value, v.trainable)
         elif isinstance(node, tf.Variable):
-            yield Variable(_own_name(node) if is_keras_export else ".".join(path), node, node.trainable)
+            yield Variable(_own_name(node) if is_plain_list else ".".join(path), node, node.trainable)
         elif isinstance(node, tf.__internal__.tracking.Trackable):
             for key, child in tf.train.TrackableView.children(node).items():
                 if id(child) not in seen and key not in ("optimizer", "signatures"):
