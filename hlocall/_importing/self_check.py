@@ -3,6 +3,9 @@
 An array passes if it is within a tolerance of the framework's. Rounding can exceed any tolerance, as when a batch norm
 over two rows divides by their tiny difference. So an array also passes if the difference is no larger than the *noise*:
 the change in the framework's own array when every argument is moved by a few roundings.
+
+Among a large network's ReLUs, one may be so near its kink that the two sides round it to different slopes. A wrong rule
+would be wrong at other weights too, so a gradient that is only a little off passes if it agrees at weights nearby.
 """
 
 import dataclasses
@@ -26,6 +29,8 @@ from hlocall._module.type_rules import conform
 _TOLERANCES = {1e-4: 3e-2, 1e-10: 1e-3, 0: 1e-6}  # For a rounding coarser than the key, the part of an array's norm.
 _NUDGES = 3  # How many samples of the noise are taken before an array fails.
 _NOISE_FACTOR = 10
+_LITTLE = 3e-2  # The part of a gradient's norm that a few kinks may account for.
+_NEARBY = 1e-4  # By how much the weights then move. Zeros and the inputs stay, with their exact ties.
 _ROUNDINGS = 100  # An array that is this few roundings of the largest number around is zero but for rounding.
 
 Cotangent = Callable[[int, Sequence[int]], np.ndarray]  # From the index and the shape of a float or complex result.
@@ -88,6 +93,14 @@ def check_against(
     def repeated() -> dict[str, np.ndarray]:
         return _named(module, reference(example, cotangent))
 
+    @functools.cache
+    def nearby(seed: int) -> dict[str, float]:
+        generator, paths = np.random.default_rng(seed), module._bundle.function.paths
+        pairs = zip(example, paths, strict=True)
+        moved = [_nudged(x, _NEARBY, generator) if path and path.root == "params" else x for x, path in pairs]
+        ours, theirs = (_named(module, side(moved, cotangent)) for side in (in_jax, reference))
+        return {name: _distance(ours[name], x, name) for name, x in theirs.items()}
+
     sizes = {name: _size(x) for name, x in want.items()}
     largest_gradient = max((size for name, size in sizes.items() if _is_gradient(name)), default=0)
     for name, size in sizes.items():
@@ -105,6 +118,9 @@ def check_against(
                 f"In {framework}, two calls on the example differ in {name}. The model has a state or draws random "
                 f"numbers that {framework} does not trace, and the module would repeat the first call for ever."
             )
+        is_little = _is_gradient(name) and distance <= _LITTLE * size
+        if is_little and any(nearby(seed)[name] <= distance - excess for seed in range(_NUDGES)):
+            continue
         # The framework may happen to cancel exactly where XLA leaves a rounding.
         if not is_noise(reference, name, excess) and not (is_nearly_zero and is_noise(in_jax, name, excess)):
             raise UnsupportedError(

@@ -39,6 +39,12 @@ def test_a_wrong_gradient_is_named():
         check(jnp.multiply, np.multiply, lambda w, x: -x)
 
 
+def test_one_kink_that_rounding_puts_on_its_other_side_is_no_wrong_rule():
+    check(jnp.multiply, np.multiply, lambda w, x: x + 0.05 * (abs(w - W[0]) < 1e-6))
+    with pytest.raises(HloCallError, match="first in the gradient of w"):
+        check(jnp.multiply, np.multiply, lambda w, x: x + 0.05 * (np.arange(64) == 0))
+
+
 def test_a_result_may_be_zero_but_for_rounding_on_either_side():
     rounded = lambda w, x: (w + 3 * x) - w - x - 2 * x
     check(rounded, lambda w, x: 0 * x)
