@@ -77,7 +77,8 @@ def pytorch(session):
     paths = sorted(glob.glob("notebooks/*.ipynb"))
     options = ["--to", "notebook", "--execute", "--output-dir", session.create_tmp()]
     session.run("jupyter", "nbconvert", *options, *paths, env={"HLOCALL_SOURCE": os.getcwd(), "HLOCALL_STEPS": "4"})
-    session.run("pytest", "-q", "tests/_torch", "tests/test_docs.py::test_examples_run[pytorch.md]")
+    session.run("pytest", "-q", "tests/_torch")
+    session.run("pytest", "-q", "tests/test_docs.py", "-k", "torch or scale or extending or README")
 
 
 @nox.session(default=False, python="3.13")
@@ -85,6 +86,7 @@ def tensorflow(session):
     """The tests of `from_tensorflow`."""
     session.install("-e", ".", "pytest", "tensorflow-cpu")
     session.run("pytest", "-q", "tests/_tensorflow", *session.posargs)
+    session.run("pytest", "-q", "tests/test_docs.py", "-k", "tensorflow")
 
 
 @nox.session(default=False, python="3.11", venv_backend="venv")
@@ -117,3 +119,27 @@ def gpu(session):
     session.run("python", "benchmarks/training_step.py")
     session.run("pytest", "-q", "-n", "8", "tests/_tuning", "--ignore=tests/_tuning/test_h100.py")
     session.run("pytest", "-q", "-n", "8", "--ignore=tests/_tuning", *(session.posargs or ["--every", "8"]))
+
+
+@nox.session(default=False)
+def docs(session):
+    """Builds the manual into site/, and fails on any warning. `-- serve` shows it as you edit."""
+    session.install("mkdocs<2", "mkdocs-material", "mkdocstrings[python]", "ruff")
+    session.run("mkdocs", *(session.posargs or ["build"]), "--strict", env={"NO_MKDOCS_2_WARNING": "1"})
+
+
+@nox.session(default=False, python="3.11", venv_backend="venv")
+def exporters(session):
+    """The manual's recipes for ONNX and torch-mlir."""
+    session.install(TORCH)
+    session.install("-e", ".", "onnx", "pytest", "torch-mlir")
+    session.run("pytest", "-q", "tests/test_docs.py", "-k", "other-producers")
+
+
+@nox.session(default=False, python="3.12", venv_backend="venv")
+def old_jax(session):
+    """The first notebook, whose install cell must upgrade a JAX that is too old for hlocall."""
+    session.env.update(PIP_COMPILE="0", HLOCALL_SOURCE=os.getcwd())
+    session.install("ipykernel", "jax==0.7.2", "nbconvert")
+    options = ["--to", "notebook", "--execute", "--output-dir", session.create_tmp()]
+    session.run("jupyter", "nbconvert", *options, "notebooks/1_first_steps.ipynb")

@@ -2,7 +2,7 @@
 
     python examples/sharded_training.py FOLDER
 
-Needs hlocall[torch], optax and transformers. `JAX_NUM_CPU_DEVICES=8` tries it on a CPU.
+Needs torch, optax and transformers. `JAX_NUM_CPU_DEVICES=8` tries it on a CPU.
 """
 
 import pathlib

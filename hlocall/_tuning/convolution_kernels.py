@@ -75,7 +75,7 @@ Way = Callable[[Convolution, Array, Array], Array]
 
 
 def best_on_cpu(c: Convolution) -> Way:
-    """The conditions come from timing XLA's kernels. docs/performance.md gives the reasons."""
+    """The conditions come from timing XLA's kernels. docs/tuning.md gives the reasons."""
     width, has_few_taps = c.w[1], c.taps <= _MOST_TAPS
     if width == 1 and c.w[0] == c.groups > 1:
         return depthwise_by_rows if c.wanted == "w" else depthwise_by_taps if has_few_taps else plain

@@ -62,8 +62,7 @@ def convert(x: Any, dtype: Any) -> Array:
 
 def common_type(*operands: Any) -> np.dtype:
     """The type in which PyTorch compares these arrays and numbers."""
-    kinds: list[Any] = [(x.dtype.name, x.ndim > 0) if isinstance(x, jax.Array) else type(x) for x in operands]
-    return _promoted(*kinds)
+    return _promoted(*((x.dtype.name, x.ndim > 0) if isinstance(x, jax.Array) else type(x) for x in operands))
 
 
 @functools.cache

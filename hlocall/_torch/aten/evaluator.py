@@ -166,8 +166,7 @@ def _value(graph_module: fx.GraphModule, node: fx.Node, values: dict[fx.Node, An
     if node.op == "get_attr":
         part = _attribute(graph_module, node)
         return functools.partial(_run, part, scope) if isinstance(part, fx.GraphModule) else jnp.asarray(as_numpy(part))
-    given: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-    args, kwargs = given
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
     if node.target is operator.getitem:
         if (item := args[0][args[1]]) is None and isinstance(fake, torch.Tensor):
             raise NotImplementedError(f"the model reads result {args[1]} of {node.all_input_nodes[0].target}")
