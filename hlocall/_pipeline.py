@@ -77,7 +77,11 @@ PASSES = {
         Pass(_tuning.fuse_masked_rows),
         Pass(_derivatives.guard_discarded_work),  # After the idioms, as a guard would hide one.
         Pass(_tuning.combine_slices),
-        Pass(_precision.change_float_type, lambda job: job.options.float_types, lambda job: job.options.float_types),
+        Pass(
+            _precision.change_float_type,
+            lambda job: job.options.float_types,
+            lambda job: job.options.float_types + job.options.kept_types,
+        ),
         # These two hide ops inside others, so they come last.
         Pass(_derivatives.restore_curvature_of_norms, lambda job: _aligns_kinks(job) or job.options.is_from_jax),
         Pass(_derivatives.align_kinks, when=_aligns_kinks),

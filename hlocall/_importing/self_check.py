@@ -132,7 +132,7 @@ def check_against(
 
 def _in_jax(module: Module, moving: Collection[int]) -> Callable[..., Outcome]:
     assert module._bundle.interface
-    updates = {index for _, index in module._bundle.interface.updates}
+    _, updates = module._bundle.interface.buffer_positions()
 
     def outputs(chosen: dict[int, Any], arrays: list[Any]) -> Any:
         results = module._results(tuple(chosen.get(i, x) for i, x in enumerate(arrays)), {}, None)

@@ -79,10 +79,13 @@ class Bundle:
             if (main := main_float_type(self.program.function.body)) is None:
                 raise BindingError(f"@{self.function.name} computes with no floats of 16 bits or more.")
             float_types = None if main == self.float_type else (main, np.dtype(self.float_type))
+        # 16 bits would save next to nothing on a model's buffers, and ruin rotary frequencies and running statistics.
+        is_halved = float_types and (float_types[0], float_types[1].itemsize) == (np.float32, 2)
         return Options(
             is_column_major=self.layout == "col",
             has_own_kinks=self.has_own_kinks or (self.vjp is None and self.program.has_own_rules),
             is_from_jax=self.producer.is_jax,
             float_types=float_types,
+            kept_types=self.interface.buffer_positions() if self.interface and is_halved else Options.kept_types,
             is_checkpointed=self.is_checkpointed,
         )

@@ -37,6 +37,11 @@ class Interface(NamedTuple):
     def parameter_paths(self) -> tuple[Path, ...]:
         return tuple(Path(*path) for path in self.paths)
 
+    def buffer_positions(self) -> tuple[frozenset[int], frozenset[int]]:
+        """Which of the module's parameters are buffers, and which of its results."""
+        parameters = frozenset(i for i, (root, _) in enumerate(self.paths) if root == "buffers")
+        return parameters, frozenset(i for _, i in self.updates)
+
     def keywords(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
         """All the arguments of a call by name, without those that were fixed."""
         fixed, named = dict(self.fixed), dict(named)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -53,7 +53,8 @@ def name_of(path: Path) -> str:
 class Parameter(NamedTuple):
     type: Type  # With its axes in the caller's order.
     path: Path | None
-    is_ignored: bool = False  # Whether it has 64 bits that nothing reads, so that fewer will do.
+    is_ignored: bool  # Whether it has 64 bits that nothing reads, so that fewer will do.
+    other_dtype: np.dtype  # It takes this type too: that of `astype`, if it was spared.
 
     @property
     def name(self) -> str | None:
@@ -84,13 +85,16 @@ class Signature:
     def of(cls, function: Function, options: Options, has_pullback: bool = True) -> "Signature":
         """A pullback may read a parameter that its function does not."""
 
-        def seen(x: Value) -> Type:
-            return Type(x.shape[::-1] if options.is_column_major else x.shape, seen_dtype(options, x.type.dtype))
+        def seen(values: Sequence[Value], kept: Container[int]) -> list[Type]:
+            step = -1 if options.is_column_major else 1
+            dtypes = (x.type.dtype if i in kept else seen_dtype(options, x.type.dtype) for i, x in enumerate(values))
+            return [Type(x.shape[::step], dtype) for x, dtype in zip(values, dtypes, strict=True)]
 
         args = function.body.args
         ignored = set() if has_pullback else _unread(function.body, {x for x in args if is_wide(x.type.dtype)})
-        parameters = tuple(map(Parameter, map(seen, args), function.paths, (x in ignored for x in args)))
-        results = tuple(map(seen, function.body.results))
+        types, narrow = seen(args, options.kept_types[0]), (seen_dtype(options, x.type.dtype) for x in args)
+        parameters = tuple(map(Parameter, types, function.paths, (x in ignored for x in args), narrow))
+        results = tuple(seen(function.body.results, options.kept_types[1]))
         return cls(function.name, parameters, results, options.is_column_major, producer_of(function.module_name))
 
     @functools.cached_property

@@ -105,7 +105,7 @@ def check_types(signature: Signature, avals: Sequence[Any], wheres: Sequence[str
             raise ShapeError(
                 f"{wheres[i]} has the symbolic shape {aval.shape}, but a module is raised for fixed sizes."
             )
-        if not type.admits(aval.shape) or not _takes(type, aval):
+        if not type.admits(aval.shape) or not (_takes(type, aval) or aval.dtype == signature.parameters[i].other_dtype):
             fault = f"{wheres[i]} is {Type.of(aval)}, but {signature.describe(i)} is {type}."
             convert = Hint(f"\nConvert it with .astype({type.dtype.name!r}).", f"\nSave it as {type.dtype.name}.")
             raise ShapeError(fault, *([convert] if type.admits(aval.shape) else _advice(signature, avals)))

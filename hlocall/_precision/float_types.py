@@ -13,7 +13,7 @@ import collections
 import functools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import jax.numpy as jnp
 import ml_dtypes
@@ -89,7 +89,10 @@ def boundary_types(old: np.dtype, new: np.dtype) -> dict[np.dtype, np.dtype]:
     return {old: new} | ({_COMPLEX[old]: _COMPLEX.get(new, _COMPLEX[_F32])} if old in _COMPLEX else {})
 
 
-def change_float_type(entry: Block, old: np.dtype, new: np.dtype) -> Block:
+def change_float_type(
+    entry: Block, old: np.dtype, new: np.dtype, kept_args: Container[int] = (), kept_results: Container[int] = ()
+) -> Block:
+    """The parameters and the results with these positions keep their types."""
     inside = boundary_types(old, _F64 if new == _F64 else _F32)
     if new == _F64:  # A 16-bit model keeps its sums in float32, whose rounding must go too.
         inside |= boundary_types(_F32, _F64)
@@ -102,7 +105,11 @@ def change_float_type(entry: Block, old: np.dtype, new: np.dtype) -> Block:
             )
     block = _retyped(with_float32_rank_thresholds(entry) if old == _F64 != new else entry, inside)
     outside = boundary_types(old, new)
-    args = [Value(Type(x.shape, outside.get(x.type.dtype, x.type.dtype))) for x in entry.args]
+
+    def seen(values: Sequence[Value], kept: Container[int]) -> list[np.dtype]:
+        return [x.type.dtype if i in kept else outside.get(x.type.dtype, x.type.dtype) for i, x in enumerate(values)]
+
+    args = [Value(Type(x.shape, dtype)) for x, dtype in zip(entry.args, seen(entry.args, kept_args), strict=True)]
     builder = Builder()
     builder.origin = Origin("a parameter or a result", entry.name, None)
     results = inline(builder, block, [builder.convert(x, y.type.dtype) for x, y in zip(args, block.args, strict=True)])
@@ -111,7 +118,7 @@ def change_float_type(entry: Block, old: np.dtype, new: np.dtype) -> Block:
     if new.itemsize == 2:
         block = each_block(functools.partial(_with_narrow_products, new, masked, _precise_products(block)))(block)
     builder.ops = list(block.ops)
-    dtypes = [outside.get(x.type.dtype, x.type.dtype) for x in entry.results]
+    dtypes = seen(entry.results, kept_results)
     return builder.block(
         args, [_rounded(builder, x, dtype, masked) for x, dtype in zip(block.results, dtypes, strict=True)], entry.name
     )

@@ -18,6 +18,7 @@ import torch
 
 from hlocall._module.interface import PLAIN
 from hlocall._module.trees import attributes_of
+from hlocall._torch.structures import tensors_of
 
 _LARGEST_ARRAY = 2**16  # A NumPy array with more elements is taken for data, and is not watched.
 _MUTABLE = dict, list, set, collections.deque, CellType, random.Random, np.random.Generator, np.random.RandomState
@@ -34,13 +35,13 @@ class Place(NamedTuple):
 class Snapshot:
     def __init__(self, *roots: Any) -> None:
         self._holders = [(name, holder, _content(holder)) for name, holder in _holders(roots)]
-        # A list in a closure is the caller's own, such as a log that a hook adds to.
         cells = (content.get("") for _, holder, content in self._holders if isinstance(holder, CellType))
-        self._logs = {id(x) for x in cells if isinstance(x, list)}
+        self._in_closures = set(map(id, cells))
 
     def items(self) -> Iterator[tuple[str, Any]]:
         """Each value with its dotted name, but for those in a log."""
-        holders = ((name, content) for name, holder, content in self._holders if not self._is_log(holder))
+        logs = tuple(f"{name}." for name, holder, _ in self._holders if self._is_log(holder))
+        holders = ((name, content) for name, _, content in self._holders if not f"{name}.".startswith(logs))
         return ((_joined(name, key), x) for name, content in holders for key, x in content.items())
 
     def changes(self) -> list[str]:
@@ -56,7 +57,8 @@ class Snapshot:
                 _write(holder, old)
 
     def _is_log(self, holder: Any) -> bool:
-        return id(holder) in self._logs and not any(isinstance(x, torch.Tensor) for x in holder)
+        """A list in a closure that holds no tensor is the caller's own, and what is added to it stays."""
+        return id(holder) in self._in_closures and isinstance(holder, list) and not tensors_of(holder)
 
     def tensors(self) -> Iterator[Place]:
         """The tensors in dicts and lists, where others can be put in their places."""

@@ -16,15 +16,13 @@ import hlocall
 from hlocall._errors import HloCallError, UnsupportedError
 
 TORCH, _HLOCALL = (os.path.dirname(str(package.__file__)) + os.sep for package in (torch, hlocall))
-_LAYERS = os.path.join(TORCH, "nn", "modules")
+_LAYERS = re.compile(re.escape(TORCH) + r"(nn|ao)\b(?!.*\b(module|functional)\.py)")
 _ON_DATA = (
     "A Python branch, a loop or a size depends on data, which JAX cannot express. Write it with torch.where, "
     "torch.cond or torch.while_loop, or use a mask."
 )
 # What to write instead, by a pattern in PyTorch's error and its stack.
 _ADVICE = {
-    "pack_padded|pad_packed|pack_sequence": "A packed sequence has a size that depends on data. Run the layer on the "
-    "padded batch, and pick or mask its outputs by the lengths.",
     r"\.numpy\(\)|__array__": "The model leaves PyTorch for NumPy. Write that part with PyTorch's ops.",
     "[Ss]parse": "JAX's arrays are dense. In place of a sparse tensor, use a dense one, or index_select and index_add.",
     "TorchScript": "TorchScript cannot be traced. Use the Python function or module from which it was made.",
@@ -43,9 +41,9 @@ def caller(besides: str = _HLOCALL) -> FrameType:
     return next(frame for frame in outside if frame.f_code.co_name not in dispatch)
 
 
-def is_model_code(frame: FrameType) -> bool:
-    path = frame.f_code.co_filename
-    return not path.startswith((TORCH, _HLOCALL, contextlib.__file__)) or path.startswith(_LAYERS)
+def is_model_code(path: str) -> bool:
+    """Whether a file is the user's, a library's or that of one of PyTorch's layers."""
+    return not path.startswith((TORCH, _HLOCALL, contextlib.__file__)) or _LAYERS.match(path) is not None
 
 
 def current_place() -> str:
@@ -55,7 +53,7 @@ def current_place() -> str:
         path = frame.f_code.co_filename
         if path.startswith(_HLOCALL) and frame.f_code.co_name == "call":  # The model's caller.
             break
-        if is_model_code(frame) and not (path.startswith(TORCH) and found):
+        if is_model_code(path) and not (path.startswith(TORCH) and found):
             found = frame
             if not path.startswith(TORCH):
                 break
@@ -68,8 +66,8 @@ def current_place() -> str:
 def line_of(stack: str) -> str:
     """The innermost frame outside PyTorch, or else the innermost of its layers. Empty if there is neither."""
     found = re.findall(r'File "([^"<]+)", line (\d+), in .*(?:\n {4}(.*))?', stack)
-    own = [frame for frame in found if not frame[0].startswith((TORCH, _HLOCALL, contextlib.__file__))]
-    layers = [frame for frame in found if frame[0].startswith(_LAYERS)]
+    layers = [frame for frame in found if is_model_code(frame[0])]
+    own = [frame for frame in layers if not frame[0].startswith(TORCH)]
     return "".join(f"\n  {path}, line {line}: {code}" for path, line, code in (own or layers)[-1:])
 
 

@@ -18,8 +18,10 @@ from hlocall._torch import aten, sizes, state
 from hlocall._torch.attributes import Snapshot
 from hlocall._torch.blame import explained, refusal
 from hlocall._torch.examples import Example
+from hlocall._torch.numbering import Numbering
 from hlocall._torch.recorder import NO_HOOKS, Recorder
 from hlocall._torch.structures import Keys, leaves_of, template_of
+from hlocall._torch.subgraphs import refuse_rules_in_subgraphs
 from hlocall._torch.tape import Tape, autograd_nodes, is_inexact, on_real_tensors, storage, unobserved, unrecorded
 from hlocall._torch.weights import Installed, check_tensor
 
@@ -32,27 +34,38 @@ class Capture:
     outputs: Template
     output_count: int
     unwritable: list[str]  # For each input or constant that must come out as it went in, the error if it does not.
+    inputs: list[Tensor]  # As traced, with symbolic sizes.
     questions: list[Any]  # What the model's own code asked about dynamic sizes, as true SymPy relations.
+    at_unit_sizes: dict[Any, Any]  # For each symbol that a question bars from being 1, the fingerprint at that size.
+    fingerprint: Any = None  # Equal for programs that are sure to be equal.
 
 
-def capture(example: Example, dynamic_shapes: Sequence[Any]) -> Capture:
+def capture(example: Example, dynamic_shapes: Sequence[dict[int, Any]], has_fingerprint: bool = False) -> Capture:
     """`dynamic_shapes` has an entry for each of the example's inputs."""
     _refuse_hooks(example.model)
-    traces = []
+    fields: list[Any] = []
 
     class Flat(torch.nn.Module):
         def forward(self, weights: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-            traces.append(trace := _Trace(example, weights, inputs))
-            return trace.run()
+            results = (trace := _Trace(example, weights, inputs)).run()
+            barred = sizes.barred_from_one(inputs, trace.questions)
+            at_unit_sizes = {symbol: trace.fingerprint(results, {symbol: 1}) for symbol in barred}
+            fingerprint = has_fingerprint and trace.fingerprint(results, {})
+            fields.extend([trace.outputs, trace.output_count, trace.unwritable, inputs, trace.questions])
+            fields.extend([at_unit_sizes, fingerprint])
+            return results
 
     # Export would take one tensor that is given twice for one input, and would assume the example's strides.
     inputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in example.inputs.values()]
     weights = [x.clone() if x.is_inference() else x.detach() for x in example.weights.tensors.values()]
-    shapes = ([None] * len(weights), list(dynamic_shapes)) if any(dynamic_shapes) else None
+    shapes = ([None] * len(weights), [axes or None for axes in dynamic_shapes]) if any(dynamic_shapes) else None
     with explained(f"torch.export cannot trace {example.name}."):
         program = torch.export.export(Flat(), (weights, inputs), dynamic_shapes=shapes, strict=False)
-    trace = traces[-1]
-    return Capture(program, trace.outputs, trace.output_count, trace.unwritable, trace.questions)
+    refuse_rules_in_subgraphs(program.graph_module)
+    for x in program.constants.values():
+        if isinstance(x, Tensor) and (found := example.weights.find(x, "A constant")):
+            raise UnsupportedError(f"The model reads {found[0][1]} through a tuple or a global. Use its attribute.")
+    return Capture(program, *fields)
 
 
 class _Trace:
@@ -90,6 +103,12 @@ class _Trace:
             self._original.restore()
         self.unwritable = [error for error, _ in unwritable]
         return [*results, *(x for _, x in unwritable)]
+
+    def fingerprint(self, results: list[Tensor], given_sizes: dict[Any, int]) -> Any:
+        numbering = Numbering(self._tape, given_sizes)
+        with unobserved():
+            numbering.update()
+            return self.outputs, [numbering.of(self._tape.node(x)) for x in results]
 
     def _call(self) -> list[Tensor]:
         """The outputs and the buffers. The model gets copies, so that the program writes to none of its arguments."""
@@ -145,7 +164,7 @@ def _lost_writes(
         if tensors[0] == tensors[1] and isinstance(x, (torch.SymInt, *PLAIN)) and repr(x) != repr(before.get(keys)):
             raise UnsupportedError(
                 f"The model changes {dotted(keys)} in its argument. That is no tensor, so the module would take it "
-                f"for {before.get(keys)!r} in every call. Keep it in a tensor."
+                f"for {before.get(keys)!r} in every call. Keep it in a tensor, as Hugging Face's StaticCache does."
             )
     kept = (keys for keys in before if keys in tensors[0] and after.get(keys) is before[keys])
     return {

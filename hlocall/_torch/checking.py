@@ -11,7 +11,7 @@ from torch import Tensor
 from hlocall._importing import Cotangent, Outcome, check_against
 from hlocall._module.module import Module
 from hlocall._ops.randomness import first_rng
-from hlocall._torch import aten
+from hlocall._torch import aten, sliding_caches
 from hlocall._torch.attributes import Snapshot
 from hlocall._torch.blame import explained
 from hlocall._torch.examples import Example
@@ -22,19 +22,28 @@ from hlocall._torch.weights import Installed
 _TF32 = 2**-10
 
 
-def check_against_pytorch(example: Example, module: Module) -> None:
+def check_against_pytorch(example: Example, module: Module, has_subgraphs: bool) -> None:
     assert module._bundle.interface
     changed = [("buffers", name) for name, _ in module._bundle.interface.updates]
     has_draws = first_rng(module._bundle.function.body) is not None
+    floats = {i: keys[0] for i, (keys, x) in enumerate(example.tensors.items()) if is_inexact(x)}
+    parameters = [i for i, root in floats.items() if root == "params"]
+    inputs = [i for i, root in floats.items() if root not in ("params", "buffers")]
 
     def reference(arrays: Sequence[np.ndarray], cotangent: Cotangent) -> Outcome:
         tensors = [_as_tensor(x, like) for x, like in zip(arrays, example.tensors.values(), strict=True)]
-        draws = aten.FixedDraws() if has_draws else contextlib.nullcontext()
-        with explained("PyTorch cannot run and differentiate the model, so check=True fails."), draws:
-            # Some of PyTorch's ops have no derivative in an operand, such as a loss in its weights.
-            with contextlib.suppress(RuntimeError):
-                return _run(example, tensors, cotangent, changed, moves_inputs=True)
-            return _run(example, tensors, cotangent, changed, moves_inputs=False)
+        with (
+            explained("PyTorch cannot run the model, so check=True fails."),
+            torch.compiler.set_stance("force_eager"),  # Under our modes, Dynamo would give up on a function for good.
+            aten.FixedDraws() if has_draws else contextlib.nullcontext(),
+            _PythonControlFlow() if has_subgraphs else contextlib.nullcontext(),
+        ):
+            # Some ops have no derivative in an operand, as a loss has none in its weights. And PyTorch has no gradient
+            # at all for a model that overwrites what its backward needs, as some do in their caches.
+            for moving in parameters + inputs, parameters:
+                with contextlib.suppress(RuntimeError):
+                    return _run(example, tensors, cotangent, changed, moving)
+            return _run(example, tensors, cotangent, changed, [])
 
     # PyTorch's convolutions use TF32 on a GPU by default, and its products may be set to use it on any device.
     is_coarse = any(x.is_cuda for x in example.tensors.values()) or _has_coarse_products()
@@ -43,21 +52,33 @@ def check_against_pytorch(example: Example, module: Module) -> None:
     check_against("PyTorch", reference, module, arrays, rounding=_TF32 * is_coarse, lowerings=lowerings)
 
 
+class _PythonControlFlow(torch.overrides.TorchFunctionMode):
+    """PyTorch's own gradient of `while_loop` is wrong if a carry requires none at first."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.ops.higher_order.cond:
+            with self:
+                return args[1 if args[0] else 2](*args[3])
+        if function is torch.ops.higher_order.while_loop:
+            goes_on, step, carries, others = args
+            with self:
+                while goes_on(*carries, *others):
+                    carries = step(*carries, *others)
+            return tuple(carries)
+        return function(*args, **kwargs or {})
+
+
 def _run(
-    example: Example, tensors: list[Tensor], cotangent: Cotangent, changed: list[Any], moves_inputs: bool
+    example: Example, tensors: list[Tensor], cotangent: Cotangent, changed: list[Any], moving: list[int]
 ) -> Outcome:
-    roots, count = [keys[0] for keys in example.tensors], len(example.weights.tensors)
-    tensors = [x.detach() for x in tensors]
-    moving = [
-        i for i, x in enumerate(tensors) if is_inexact(x) and (roots[i] == "params" or (moves_inputs and i >= count))
-    ]
-    for i in moving:
-        tensors[i] = torch.nn.Parameter(tensors[i])
+    tensors = [torch.nn.Parameter(x) if i in moving else x for i, x in enumerate(tensors)]
+    count = len(example.weights.tensors)
     snapshot = Snapshot(example.model, example.function)
     try:
         installed = Installed(example.weights, snapshot, tensors[:count])
         installed.copy_buffers()
-        template_of(example.call(example.arguments([x.clone() for x in tensors[count:]])), outputs := list[Tensor]())
+        sliding_caches.count_in_ints(arguments := example.arguments([x.clone() for x in tensors[count:]]))
+        template_of(example.call(arguments), outputs := list[Tensor]())
         buffers = dict(
             zip((k for k in example.weights.tensors if k[0] == "buffers"), installed.take_buffers(), strict=True)
         )

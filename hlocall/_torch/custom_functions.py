@@ -17,6 +17,7 @@ from torch._library.custom_ops import OPDEFS
 
 from hlocall._errors import UnsupportedError
 from hlocall._torch import markers
+from hlocall._torch.aten.registry import rule_for
 from hlocall._torch.blame import explained
 from hlocall._torch.tape import Tape, autograd_nodes, grad_fn, unobserved
 
@@ -79,10 +80,10 @@ class CustomFunctions:
             replacements = {0: marked} if len(values) == 1 else parts(marked)
         for y, new in zip(values, replacements.values(), strict=True):
             if any(y is x for x in inputs):  # It was marked dirty, and other tensors may share its memory.
-                copy = self._tape.tracer.create_proxy(
-                    "call_function", torch.ops.aten.copy_.default, (self._tape.node(y), self._tape.node(new)), {}
+                nodes = self._tape.node(y), self._tape.node(new)
+                self._tape.graph.call_function(torch.ops.aten.copy_.default, nodes).meta.update(
+                    nodes[1].meta, val=nodes[0].meta["val"]
                 )
-                copy.node.meta["val"] = self._tape.node(y).meta["val"]
             else:
                 self._tape.move(y, self._tape.place(new))
 
@@ -93,9 +94,14 @@ def has_own_rule(node: Any) -> bool:
         return False
     function = node._forward_cls
     if function.__name__.startswith(_CUSTOM_OP):
-        return not any(_generated_name(op) == function.__name__ and not op._backward_fn for op in OPDEFS.values())
+        return all(has_backward(op) for op in list(OPDEFS.values()) if _generated_name(op) == function.__name__)
     is_control_flow = function.__module__.startswith("torch._higher_order_ops")
     return not is_control_flow and function is not torch.utils.checkpoint.CheckpointFunction
+
+
+def has_backward(definition: Any) -> bool:
+    """A custom op with no registered gradient has that of its body, and one with a rule in JAX that of its rule."""
+    return definition._backward_fn is not None and rule_for(definition._opoverload) is None
 
 
 def name_of(node: Any) -> str:

@@ -10,6 +10,7 @@ import torch
 from hlocall._errors import BindingError, UnsupportedError
 from hlocall._module.interface import PLAIN
 from hlocall._module.signature import dotted
+from hlocall._torch import sliding_caches
 from hlocall._torch.structures import Keys, is_container, leaves_of, parts_of, rebuilt, tensors_of
 from hlocall._torch.weights import Weights, check_tensor
 
@@ -39,6 +40,8 @@ class Example:
             raise BindingError(f"The module has its own argument {taken.pop()}. Give the model's by position.")
         self.named = dict(zip(self.positional, args, strict=False)) | self.kwargs
         _check_leaves(self.named, ())
+        self.named = self.arguments(list(tensors_of(self.named).values()))
+        sliding_caches.count_in_tensors(self.named, keeps_empty=True)
         self.inputs = tensors_of(self.named)
         for keys, x in self.inputs.items():
             check_tensor(x, dotted(keys))
@@ -58,7 +61,9 @@ class Example:
 
     def call(self, arguments: dict[str, Any]) -> Any:
         values = list(arguments.values())
-        return self.function(*values[: len(self.args)], **dict(zip(self.kwargs, values[len(self.args) :], strict=True)))
+        kwargs = dict(zip(self.kwargs, values[len(self.args) :], strict=True))
+        sliding_caches.count_in_tensors(outputs := self.function(*values[: len(self.args)], **kwargs))
+        return outputs
 
 
 def _model_of(function: Any) -> torch.nn.Module:

@@ -22,9 +22,10 @@ from hlocall._module.type_rules import check_types, conform
 from hlocall._torch import aten, markers
 from hlocall._torch.capture import capture
 from hlocall._torch.checking import check_against_pytorch
+from hlocall._torch.dynamic_shapes import dynamic_axes
 from hlocall._torch.examples import Example
 from hlocall._torch.lowering import lower
-from hlocall._torch.sizes import dynamic_axes
+from hlocall._torch.unit_sizes import relaxed_questions
 
 
 def import_model(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, check: bool) -> Any:
@@ -34,14 +35,14 @@ def import_model(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynami
         if check and any(x.is_meta for x in example.tensors.values()):
             raise BindingError("A tensor on the meta device has no values to check with. Pass check=False.")
         _check_release()
-        captured = capture(example, dynamic_axes(example, dynamic_shapes))
-        source, conditions, updates = lower(captured, example)
+        captured = capture(example, axes := dynamic_axes(example, dynamic_shapes))
+        source, conditions, updates = lower(captured, example, relaxed_questions(captured, example, axes))
         paths = tuple((root, tuple(keys)) for root, *keys in example.tensors)
         interface = Interface(paths, example.positional, example.fixed, conditions, captured.outputs, updates)
         module = Module(Bundle.imported(source, interface, has_own_kinks=True))
         params, buffers = _arrays(module, example)
         if check:
-            check_against_pytorch(example, module)
+            check_against_pytorch(example, module, has_subgraphs=any(captured.program.graph_module.children()))
     return module, params, buffers
 
 
@@ -58,7 +59,7 @@ def _check_release() -> None:
             y = x.cos()
         return Reversal.apply(x) + y
 
-    nodes = capture(Example(probe, (torch.ones(2, device="cpu"),), None), [None]).program.graph.nodes
+    nodes = capture(Example(probe, (torch.ones(2, device="cpu"),), None), [{}]).program.graph.nodes
     kept = {
         node.target
         for node in nodes

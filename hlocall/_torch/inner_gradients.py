@@ -32,6 +32,8 @@ class InnerGradients:
     ) -> tuple[Tensor | None, ...]:
         if is_grads_batched or not all(isinstance(x, Tensor) for x in (*outputs, *inputs)):
             raise refusal("torch.autograd.grad is imported for tensors, and for one cotangent at a time.")
+        if torch._C._are_functorch_transforms_active():
+            raise refusal("A gradient under torch.func's transforms cannot be imported. Use torch.autograd.grad.")
         given = [grad_outputs] if isinstance(grad_outputs, Tensor) else grad_outputs or [None] * len(outputs)
         with unobserved():
             reached = autograd_nodes(outputs)

@@ -1,23 +1,22 @@
 """From a captured program to StableHLO: PyTorch decomposes the ops that have no rule, and JAX evaluates the rest."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import torch
 from torch import fx
-from torch._library.custom_ops import OPDEFS
 from torch.export.graph_signature import InputKind, OutputKind
 
 from hlocall._errors import UnsupportedError
 from hlocall._module.conditions import Term
-from hlocall._torch import aten, sizes
-from hlocall._torch.blame import explained
+from hlocall._torch import aten, markers, sizes
 from hlocall._torch.capture import Capture
+from hlocall._torch.decomposing import decomposed
 from hlocall._torch.examples import Example
 from hlocall._torch.stop_gradients import mark_stopped_gradients
 
-_COPIES = torch.ops.aten.clone.default, torch.ops.aten.alias.default
+_COPIES = torch.ops.aten.clone.default, torch.ops.aten.alias.default, markers.stop_gradient
 
 
 class Lowered(NamedTuple):
@@ -26,12 +25,12 @@ class Lowered(NamedTuple):
     updates: tuple[tuple[str, int], ...]
 
 
-def lower(captured: Capture, example: Example) -> Lowered:
+def lower(captured: Capture, example: Example, questions: Sequence[Any]) -> Lowered:
     """A module from the parameters, buffers and inputs to the outputs and to those buffers that change."""
     graphs = [part.graph for part in captured.program.graph_module.modules() if isinstance(part, fx.GraphModule)]
-    facts = [*captured.questions, *(fact for graph in graphs for fact in sizes.assumed_by_ops(graph))]
+    facts = [*questions, *(fact for graph in graphs for fact in sizes.assumed_by_ops(graph))]
     mark_stopped_gradients(captured.program.graph_module)
-    program = _functional(captured.program)
+    program = decomposed(captured.program)
     placeholders = dict(
         zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     )
@@ -40,7 +39,7 @@ def lower(captured: Capture, example: Example) -> Lowered:
     )
     updates = _keep_results(program, captured, given)
     fakes = {keys: node.meta["val"] for keys, node in given.items()}
-    conditions = sizes.size_conditions(program, fakes, facts)
+    conditions = sizes.size_conditions(fakes, facts)
 
     def model(*arrays: Any) -> list[Any]:
         values = dict(zip(given.values(), arrays, strict=True))
@@ -65,33 +64,6 @@ def lower(captured: Capture, example: Example) -> Lowered:
     return Lowered(bytes(aten.export(model, likes).mlir_module_serialized), conditions, updates)
 
 
-def _functional(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """The program with no write in place, and only with ops that have a rule."""
-    table = aten.decomposition_table()
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
-            # A decomposition may give other strides than its op, after which a view might no longer be possible.
-            if node.target is torch.ops.aten.view.default:
-                node.target = torch.ops.aten.reshape.default
-        module.recompile()
-    table |= _custom_op_bodies()
-    with explained("PyTorch cannot decompose the model's ops."):
-        return program.run_decompositions(table)
-
-
-def _custom_op_bodies() -> dict[Any, Callable[..., Any]]:
-    """An op from `torch.library.custom_op` is traced through the Python function that defines it."""
-
-    def traced(definition: Any) -> Callable[..., Any]:
-        def body(*args: Any, **kwargs: Any) -> Any:
-            with explained(f"The custom op {definition._qualname} does more than call PyTorch's ops."):
-                return (definition._backend_fns.get("cpu") or definition._init_fn)(*args, **kwargs)
-
-        return body
-
-    return {x._opoverload: traced(x) for x in list(OPDEFS.values()) if not x._namespace.startswith("hlocall")}
-
-
 def _keep_results(program: Any, captured: Capture, given: dict[Any, fx.Node]) -> tuple[tuple[str, int], ...]:
     """Cut the program's results down to the outputs and the changed buffers, and say which result each of those is."""
     output = program.graph.output_node()
@@ -103,7 +75,9 @@ def _keep_results(program: Any, captured: Capture, given: dict[Any, fx.Node]) ->
     rest = iter(x for spec, x in results if spec.kind == OutputKind.USER_OUTPUT)
     outputs = [next(rest) for _ in range(captured.output_count)]
     buffers = {keys: next(rest) for keys in given if keys[0] == "buffers"}
-    changed = {keys[1]: x for keys, x in buffers.items() if _source(x) is not given[keys]}
+    changed = {
+        keys[1]: x for keys, x in buffers.items() if _source(x) is not given[keys] or x.target is markers.stop_gradient
+    }
     for error, x in zip(captured.unwritable, rest, strict=True):
         if _source(x).op != "placeholder":
             raise UnsupportedError(error)
@@ -112,6 +86,11 @@ def _keep_results(program: Any, captured: Capture, given: dict[Any, fx.Node]) ->
 
 
 def _source(node: fx.Node) -> fx.Node:
-    while node.target in _COPIES:
+    """The first node of which this one is a mere copy, perhaps with a perturbation or a stop for its gradient."""
+    while node.target in _COPIES or _adds_a_perturbation(node):
         node = node.args[0]
     return node
+
+
+def _adds_a_perturbation(node: fx.Node) -> bool:
+    return node.target is torch.ops.aten.add.Tensor and getattr(node.args[1], "target", None) is markers.perturbation

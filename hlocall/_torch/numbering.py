@@ -1,8 +1,10 @@
 """Gives values that are computed alike the same number, within one traced graph or across several.
 
-Equal numbers prove equal values. Unequal numbers prove nothing.
+Equal numbers prove equal values and gradients. Unequal numbers prove nothing.
 """
 
+import functools
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,56 +15,59 @@ from hlocall._torch.tape import Tape, on_real_tensors, storage, writes
 
 aten = torch.ops.aten
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
-_NO_OPS_IF_SAME_SHAPE = {aten.alias, aten.expand, aten.repeat, aten.reshape, aten.slice, aten.squeeze, aten.view}
+# The shape of the result says all that these do, and they do nothing if it is their operand's.
+_SHAPING = {
+    **dict.fromkeys([aten.alias, aten.contiguous, aten.flatten, aten.reshape, aten.squeeze, aten.view], "reshape"),
+    aten.expand: "expand",
+    aten.repeat: "repeat",
+    aten.slice: "slice",
+}
 
 
 class Numbering:
-    def __init__(self, sizes: Mapping[str, int] | None = None) -> None:
-        """`sizes` gives some of PyTorch's symbols a value, by name."""
-        self._sizes = sizes or {}
-        self._numbers: dict[str, int] = {}
-        self._of_nodes: dict[fx.Node, int] = {}
-        self._last_writes: dict[int | None, int] = {}  # By the memory that was written to.
+    def __init__(self, tape: Tape, sizes: Mapping[Any, int] | None = None) -> None:
+        """`sizes` gives some of PyTorch's symbols a value."""
+        self._tape, self._printed = tape, functools.cache(lambda expression: str(expression.subs(sizes or {})))
+        self._numbers: dict[fx.Node, bytes] = {}
+        self._last_writes: dict[int | None, bytes] = {}  # By the memory that was written to.
 
-    def update(self, tape: Tape) -> None:
+    def update(self) -> None:
         """Number the nodes that are new on the tape."""
-        for position, node in enumerate(tape.graph.nodes):
-            if node not in self._of_nodes:
-                self._of_nodes[node] = self._number(tape, node, position)
+        for position, node in enumerate(self._tape.graph.nodes):
+            if node not in self._numbers:
+                self._numbers[node] = self._number(node, position)
                 for written in writes(node):
-                    self._last_writes[storage(written.meta.get("val"))] = self._of_nodes[node]
+                    self._last_writes[storage(written.meta.get("val"))] = self._numbers[node]
 
-    def of(self, node: fx.Node) -> Any:
-        """The number of a node's value now, after every write so far."""
-        if isinstance(value := node.meta.get("val"), _SYMBOLIC | int | float):
-            return self._text(value)
-        return self._of_nodes[node], self._last_writes.get(storage(value))
+    def of(self, x: Any) -> Any:
+        """The number of a node's value after every write so far, or the text of a constant."""
+        if not isinstance(x, fx.Node):
+            return self._printed(x.node.expr) if isinstance(x, _SYMBOLIC) else repr(x)
+        if isinstance(value := x.meta.get("val"), _SYMBOLIC | int | float):
+            return self.of(value)
+        return self._numbers[x], self._last_writes.get(storage(value))
 
-    def _number(self, tape: Tape, node: fx.Node, position: int) -> int:
-        value = node.meta.get("val")
+    def _number(self, node: fx.Node, position: int) -> bytes:
+        value, is_off = node.meta.get("val"), node.meta.get("no_grad", False)
+        arguments: Any = fx.node.map_aggregate((node.args, node.kwargs), self.of)
         if node.op == "placeholder":
             key: Any = position
         elif node.op == "get_attr":
-            key = _description(tape.constant(node))
-        elif getattr(node.target, "overloadpacket", None) in _NO_OPS_IF_SAME_SHAPE and self._keeps_shape(node):
-            return self._of_nodes[node.args[0]]
+            key = _description(self._tape.constant(node))
+        elif (kind := _SHAPING.get(getattr(node.target, "overloadpacket", None))) and self._keeps_type(node):
+            shape = list(map(self.of, value.shape))
+            if shape == list(map(self.of, node.args[0].meta["val"].shape)) and not is_off:
+                return self._numbers[node.args[0]]
+            key = kind, arguments[0][0], shape, is_off, kind == "slice" and self._start_and_step(*node.args[1:])
         else:
-            arguments = fx.node.map_aggregate(
-                (node.args, node.kwargs), lambda x: self.of(x) if isinstance(x, fx.Node) else self._text(x)
-            )
-            key = node.target, arguments, isinstance(value, Tensor) and node.meta.get("no_grad", False)
-        return self._numbers.setdefault(repr((node.op, key)), len(self._numbers))
+            key = node.target, arguments, is_off
+        return hashlib.sha256(repr((node.op, key)).encode()).digest()
 
-    def _keeps_shape(self, node: fx.Node) -> bool:
-        new, old = node.meta["val"], node.args[0].meta["val"]
-        is_same = new.dtype == old.dtype and list(map(self._text, new.shape)) == list(map(self._text, old.shape))
-        return is_same and not node.meta.get("no_grad")
+    def _start_and_step(self, axis: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> list[Any]:
+        return [self.of(x) for x in (axis, start or 0, step)]
 
-    def _text(self, x: Any) -> str:
-        if not isinstance(x, _SYMBOLIC):
-            return repr(x)
-        expression = x.node.expr
-        return str(expression.subs({s: self._sizes[s.name] for s in expression.free_symbols if s.name in self._sizes}))
+    def _keeps_type(self, node: fx.Node) -> bool:
+        return node.meta["val"].dtype == node.args[0].meta["val"].dtype
 
 
 def _description(constant: Any) -> Any:

@@ -16,13 +16,13 @@ from hlocall._torch import known_values, markers
 from hlocall._torch.blame import caller, current_place, refusal
 from hlocall._torch.custom_functions import CustomFunctions
 from hlocall._torch.inner_gradients import InnerGradients
+from hlocall._torch.subgraphs import with_moving_carries
 from hlocall._torch.tape import (
     Tape,
     grad_fn,
     is_fake,
     is_inexact,
     is_real,
-    is_recording,
     on_real_tensors,
     storage,
     unobserved,
@@ -43,24 +43,25 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._functions, self._gradients = CustomFunctions(tape, self), InnerGradients(tape)
         self._unsettled: list[Tensor] = []  # Tensors from outside grad mode, which may be the outputs of a Function.
         self._frozen: dict[int, tuple[Tensor, Any]] = {}  # Tensors that the model froze, each with its place before.
+        self._zero = torch.full((), -0.0)
+        with unrecorded():
+            self._zero.requires_grad_()
         self._exposed: set[Any] = set()  # The nodes of autograd's that the model has asked for.
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # It is reading the functions of a `torch.cond` or the like.
-            return function(*args, **kwargs)
-        if not is_recording():  # The op was called from C++, as when `Function.apply` takes a view of an input.
+            return function(*with_moving_carries(function, args, self._zero), **kwargs)
+        if (
+            not self.tape.is_recording()
+        ):  # The op was called from C++, as when `Function.apply` takes a view of an input.
             result = function(*args, **kwargs)
             self._unsettled += filter(is_fake, _tensors(result))
             return result
         self._annotate(torch.is_grad_enabled())
-        handler = _HANDLERS.get(getattr(function, "__self__", None) if _is_property(function) else function)
-        if (
-            _is_property(function)
-            and not handler
-            and function.__name__ == "__get__"
-            and function.__self__ not in _VIEWS
-        ):
+        is_property = getattr(function, "__name__", None) in ("__get__", "__set__")
+        handler = _HANDLERS.get(function.__self__ if is_property else function)
+        if is_property and not handler:
             return function(*args, **kwargs)
         args, kwargs = self._traced((args, kwargs))
         self.settle(_tensors((args, kwargs)))
@@ -68,10 +69,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def settle(self, tensors: Sequence[Tensor]) -> None:
         """Carry over the backward of any Function that has returned, before an op reads or changes its tensors."""
+        self._unsettled += tensors
+        with unobserved():
+            for x in filter(is_fake, tensors):
+                self.tape.remember(x)
         if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
             unsettled, self._unsettled = self._unsettled, []
-            self._functions.carry_over([*unsettled, *tensors])
-        self._note(tensors)
+            self._functions.carry_over(unsettled)
 
     def finish(self, results: list[Tensor]) -> list[Tensor]:
         """The model's results as traced tensors, once it is sure that no rule on the way to them is lost."""
@@ -96,12 +100,6 @@ class Recorder(torch.overrides.TorchFunctionMode):
             tree = pytree.tree_map_only(Tensor, lambda x: self._stand_in(x) if is_real(x) else x, tree)
         self._annotate(True)
         return tree
-
-    def _note(self, tensors: Sequence[Tensor]) -> None:
-        with unobserved():
-            for x in filter(is_fake, tensors):
-                self.tape.remember(x)
-                self._unsettled += [] if torch.is_grad_enabled() else [x]
 
     def _annotate(self, is_grad_enabled: bool) -> list[torch.fx.Node]:
         """Write on each new node the model's line, and whether it ran under `no_grad`."""
@@ -143,7 +141,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 moving = [x for x in _tensors((args, kwargs)) if x.requires_grad]
             if not moving or not torch.is_grad_enabled():
                 raise
-        self._annotate(True)
+        self._annotate(True)  # It erases the node of the call that failed.
         with _grad_mode(False):
             result = function(*args, **kwargs)
         with unrecorded():
@@ -217,6 +215,12 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def _refuse_hook(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
         raise refusal(f"The model calls {function.__name__}.", NO_HOOKS)
 
+    def _refuse_packing(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
+        raise refusal(
+            "A packed sequence has a size that depends on data. Run the layer on the padded batch, and pick or mask "
+            "its outputs by the lengths."
+        )
+
     def _refuse_backward(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
         raise refusal("The model calls backward(). Use torch.autograd.grad, which returns the gradients.")
 
@@ -232,15 +236,12 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: Recorder._index,
     Tensor.register_hook: Recorder._refuse_hook,
     Tensor.register_post_accumulate_grad_hook: Recorder._refuse_hook,
+    torch._pack_padded_sequence: Recorder._refuse_packing,
     Tensor.backward: Recorder._refuse_backward,
     torch.autograd.backward: Recorder._refuse_backward,
     **dict.fromkeys(known_values.READERS, Recorder._read_value),
+    **{getattr(Tensor, name): Recorder._run for name in "T mT H mH real imag".split()},  # No other property runs an op.
 }
-_VIEWS = {getattr(Tensor, name) for name in "T mT H mH real imag".split()}  # The other properties run no op.
-
-
-def _is_property(function: Any) -> bool:
-    return getattr(function, "__name__", None) in ("__get__", "__set__")
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -35,10 +35,10 @@ def check_second_call(
     call_again: Callable[[], Sequence[Tensor]],
 ) -> None:
     """`changes` name what the first call set in the `roots`. The tape is left as it was."""
-    numbering = Numbering()
+    numbering = Numbering(tape)
 
     def summary(results: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
-        numbering.update(tape)
+        numbering.update()
 
         def described(x: Any) -> Any:
             if isinstance(x, Tensor):

@@ -16,10 +16,15 @@ unobserved = torch._C.DisableTorchFunction  # A context in which no `TorchFuncti
 
 class Tape:
     def __init__(self) -> None:
-        self.tracer = proxy_tensor.get_proxy_mode().tracer
+        self._modes = _modes()
+        self.tracer = self._modes[0].tracer
         self.graph: fx.Graph = self.tracer.graph
         self._tensors: dict[int, Tensor] = {}  # Fake tensors hold no memory, so all are kept.
         self._edges: dict[Edge, Tensor] = {}
+
+    def is_recording(self) -> bool:
+        """False while the tracer, or the mode of the fake tensors, is itself handling an op."""
+        return _modes() == self._modes
 
     def place(self, x: Tensor) -> Any:
         """What the tracer will write for a tensor when an op next reads it."""
@@ -65,9 +70,8 @@ class Tape:
                 return self.move(x, place)
 
 
-def is_recording() -> bool:
-    """False inside the tracer's own handling of an op."""
-    return proxy_tensor.get_proxy_mode() is not None
+def _modes() -> tuple[Any, Any]:
+    return proxy_tensor.get_proxy_mode(), torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
 def is_fake(x: Tensor) -> bool:

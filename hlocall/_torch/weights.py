@@ -141,6 +141,7 @@ def _view(owner: Tensor, x: Tensor) -> View | None:
     last = start + sum((size - 1) * stride for size, stride in wanted)
     if not owner.permute(order).is_contiguous() or start < 0 or last >= owner.numel():
         return None
+    shape, strides = x.shape, x.stride()
     if x.is_contiguous():
-        return lambda weight: weight.permute(order).reshape(-1)[start : last + 1].view(x.shape)
-    return lambda weight: weight.permute(order).reshape(-1).as_strided(x.shape, x.stride(), start)
+        return lambda weight: weight.permute(order).reshape(-1)[start : last + 1].view(shape)
+    return lambda weight: weight.permute(order).reshape(-1).as_strided(shape, strides, start)
