@@ -12,6 +12,11 @@ def mesh_of(avals: Sequence[Any]) -> Any:
     return next((x.sharding.mesh for x in avals if not x.sharding.mesh.empty), jax.sharding.get_abstract_mesh())
 
 
+def is_partitioned(args: Sequence[Array]) -> bool:
+    mesh = mesh_of(list(map(jax.typeof, args)))
+    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
+
+
 def with_automatic_axes(function: Callable[..., Any], args: Sequence[Array], results: Sequence[Any]) -> list[Array]:
     """`function(*args)`, partitioned by XLA. A module says nothing of shardings, so JAX cannot type its inside."""
     avals = list(map(jax.typeof, args))

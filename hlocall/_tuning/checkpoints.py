@@ -24,6 +24,8 @@ from hlocall._ir.outlining import outlined
 from hlocall._ops import Region, rule
 from hlocall._ops.randomness import first_rng
 
+_LOSS_COPIES = 3  # Of the results: about what a cross-entropy of 16-bit logits takes.
+
 
 class _Plan(NamedTuple):
     """Ops, and about how many bytes their gradient takes."""
@@ -45,11 +47,12 @@ def _is_free(op: Op) -> bool:
 def add_checkpoints(entry: Block) -> Block:
     if first_rng(entry):  # A hidden state rules out a gradient.
         return entry
-    return entry.replace(ops=tuple(_Planner().block(entry).ops))
+    return entry.replace(ops=tuple(_Planner(entry).block(entry).ops))
 
 
 class _Planner:
-    def __init__(self) -> None:
+    def __init__(self, entry: Block) -> None:
+        self.entry = entry
         self.work = functools.cache(self._work)
         self.block = functools.cache(self._block)
         self.alone = functools.cache(self._alone)
@@ -79,6 +82,8 @@ class _Planner:
         if not ops:
             return _Plan(block.ops, 0, 0)
         works, spans = list(map(self.work, ops)), _live_spans(block, ops)
+        if block is self.entry:  # The caller's loss is at its peak while the last segment is still kept.
+            works[-1] += _LOSS_COPIES * _bytes(block.results)
         # What lives through many cuts, as a mask does, is saved once. So each cut bears only a share of it.
         totals = [0, *itertools.accumulate(works)]
         candidates = []

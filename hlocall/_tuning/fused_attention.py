@@ -59,14 +59,16 @@ class _Mask(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Probe:
-    """A block that computes a mask, and tells whether it differs from keeping all keys, and from a causal mask."""
+    """A block that computes a mask. For each row, it tells whether that differs from causal, and from keeping all."""
 
     block: Block
 
     @functools.cached_property
-    def differences(self) -> tuple[bool, ...]:
+    def is_causal(self) -> bool | None:
+        """False for a mask that keeps every key, and None for any other mask."""
         with compat.eval_context(), jax.debug_nans(False), jax.debug_infs(False):
-            return tuple(bool(x) for x in jax.jit(lambda: [x.any() for x in evaluate(self.block, ())])())
+            differs = jax.jit(lambda result: evaluate(self.block, ())[result].any(), static_argnums=0)
+            return True if not differs(0) else None if differs(1) else False
 
 
 class _Form(NamedTuple):
@@ -204,7 +206,7 @@ def _probe(mask: _Mask, definitions: Definitions) -> _Probe:
     else:
         kept, hidden = (x, builder.apply("not", x))[:: 1 if mask.keeps else -1]
     results = []
-    for is_right in kept, builder.select(is_earlier, kept, hidden):
+    for is_right in builder.select(is_earlier, kept, hidden), kept:
         wrong, axes = builder.apply("not", is_right), tuple(i for i in range(len(x.shape)) if i != queries)
         by_row = Value(wrong.type.with_shape([x.shape[queries]]))
         root = Op("hlocall.any", (wrong,), (by_row,), {"axes": axes}, (), builder.origin)
@@ -219,13 +221,13 @@ def attention(op: Op, ops: Region, q: Array, k: Array, v: Array) -> Array:
 
     def find(context: Any) -> Callable[..., Sequence[Array]] | None:
         kernel = cudnn_attention.find_kernel(context, form.batch, form.heads, form.scale)
-        if kernel is None or any(all(probe.differences) for probe in form.probes):
+        if kernel is None or any(probe.is_causal is None for probe in form.probes):
             return None
 
         def fused(*qkv: Array) -> Sequence[Array]:
             turned = (x.transpose(axes) for x, axes in zip(qkv, form.axes, strict=False))
             arrays = (x.reshape(form.batch, -1, *x.shape[-2:]).swapaxes(1, 2) for x in turned)
-            y = kernel(any(probe.differences[0] for probe in form.probes), *arrays).swapaxes(1, 2)
+            y = kernel(any(probe.is_causal for probe in form.probes), *arrays).swapaxes(1, 2)
             return [y.reshape([op.type.shape[axis] for axis in form.axes[3]]).transpose(np.argsort(form.axes[3]))]
 
         return fused

@@ -70,5 +70,8 @@ def test_dropout_draws_the_same_when_it_is_computed_again():
 
 
 def test_a_pullback_is_not_silently_dropped():
+    halved = jax.custom_vjp(jnp.sin)
+    halved.defvjp(lambda x: (jnp.sin(x), None), lambda _, y: (y / 2,))
+    assert jax.grad(load(export(halved, 1.0)).checkpointed())(1.0) == 0.5
     with pytest.raises(HloCallError, match="vjp=False"):
-        load(export(jnp.sin, X, vjp=True)).checkpointed()
+        load(jax.export.export(jax.jit(halved))(1.0)).checkpointed()

@@ -9,7 +9,7 @@ from helpers import assert_close, pulled, text_of
 from passes import refined
 
 from hlocall import load
-from hlocall._tuning import share_callees
+from hlocall._tuning import add_checkpoints, share_callees, share_checkpoints
 
 X = np.ones(3, np.float32)
 
@@ -39,3 +39,11 @@ def test_share_callees_shares_inside_a_shared_callee_and_only_what_is_equal():
     assert [op.name for op in block.ops] == ["func.call", "stablehlo.add", "func.call"]
     assert sum(op.name == "stablehlo.sine" for op in block.walk()) == 18
     assert_close(pulled(load(text_of(f, X)), X), pulled(f, X), 1e-3, 1e-3)
+
+
+def test_share_checkpoints_makes_one_function_of_equal_layers_only():
+    f = lambda x: functools.reduce(lambda x, i: jnp.sin(x) * (1.5 if i == 9 else 1.25), range(32), x)
+    block = share_checkpoints(add_checkpoints(refined(text_of(f, X))))
+    callees = [op.regions[0] for op in block.ops if op.name == "func.call"]
+    assert len(callees) > len(set(callees)) > 0
+    assert_close(jax.jvp(load(text_of(f, X)).checkpointed(), [X / 99], [X]), jax.jvp(f, [X / 99], [X]), 1e-3, 0)
