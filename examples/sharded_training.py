@@ -23,9 +23,9 @@ mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
 
 
 def split(x):
-    """Along the first axis that the devices divide."""
+    """Along the last axis that the devices divide. With a table split by rows, each would look up the whole batch."""
     axes = [i for i, size in enumerate(x.shape) if size % mesh.size == 0]
-    return NamedSharding(mesh, PartitionSpec(*[None] * axes[0], "data") if axes else PartitionSpec())
+    return NamedSharding(mesh, PartitionSpec(*[None] * axes[-1], "data") if axes else PartitionSpec())
 
 
 def import_without_weights(folder, batch_shape):
@@ -76,7 +76,7 @@ def train(folder, batches):
 
     losses = []
     for ids in batches:
-        weights, state, value = step(weights, state, jax.device_put(ids, split(ids)))
+        weights, state, value = step(weights, state, jax.device_put(ids, NamedSharding(mesh, PartitionSpec("data"))))
         losses.append(float(value))
     return weights, losses
 

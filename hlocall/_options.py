@@ -13,5 +13,5 @@ class Options:
     float_types: tuple[np.dtype, np.dtype] | None = None  # The main float type, and the type that `astype` asked for.
     kept_types: tuple[frozenset[int], frozenset[int]] = frozenset(), frozenset()  # Parameters and results it spares.
     is_checkpointed: bool = False
-    is_partitioned: bool = False  # The arguments are on a mesh, over which XLA partitions the module.
+    mesh: tuple[tuple[str, int], ...] = ()  # The axes of the arguments' mesh, with sizes, that XLA partitions over.
     platform: str = ""  # Whose code to take from a module for several platforms. The default is the first one's.

@@ -12,9 +12,11 @@ def mesh_of(avals: Sequence[Any]) -> Any:
     return next((x.sharding.mesh for x in avals if not x.sharding.mesh.empty), jax.sharding.get_abstract_mesh())
 
 
-def is_partitioned(args: Sequence[Array]) -> bool:
+def partitioned_axes(args: Sequence[Array]) -> tuple[tuple[str, int], ...]:
+    """The names and sizes of the axes of these arrays' mesh, if XLA has anything to partition over."""
     mesh = mesh_of(list(map(jax.typeof, args)))
-    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
+    axes = tuple((name, size) for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+    return axes if any(size > 1 for _, size in axes) else ()
 
 
 def with_automatic_axes(function: Callable[..., Any], args: Sequence[Array], results: Sequence[Any]) -> list[Array]:

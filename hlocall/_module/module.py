@@ -17,7 +17,7 @@ from hlocall._errors import BindingError, UnsupportedError
 from hlocall._ir import Type, is_wide
 from hlocall._jax import compat, primitive, taylor_mode
 from hlocall._jax.boundary import checked_results
-from hlocall._jax.sharding import is_partitioned
+from hlocall._jax.sharding import partitioned_axes
 from hlocall._module import display, saved_files, stored_form, weights
 from hlocall._module.bundle import Bundle
 from hlocall._module.matching import match
@@ -308,7 +308,7 @@ class _Caller:
                 interface.check_sizes([x.shape for x in operands])
             operands += [] if rng is None or not has_rng else [jax.random.bits(rng, KEY.shape, KEY.dtype)]
             given = tuple(map(Type.of, operands))
-            own = dataclasses.replace(options, is_partitioned=is_partitioned(operands))
+            own = dataclasses.replace(options, mesh=partitioned_axes(operands))
             key = given, own, compat.trace_context()
             sealed, captured = jaxprs.get(key, lambda: trace(function, vjp, given, own))
             self.holds_tracers |= bool(captured)

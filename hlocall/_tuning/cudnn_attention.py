@@ -13,6 +13,8 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from hlocall._jax import compat
 
+MeshAxes = tuple[tuple[str, int], ...]
+
 _OLDEST_GPU = 8.0  # A compute capability: Ampere's.
 
 
@@ -33,21 +35,29 @@ def _has_kernel(context: Any) -> bool:
     return True
 
 
-def find_kernel(context: Any, batch: int, heads: int, scale: float) -> Callable[..., Array] | None:
+def find_kernel(context: Any, axes: MeshAxes, batch: int, heads: int, scale: float) -> Callable[..., Array] | None:
     """A function of `is_causal, q, k, v`, each `[batch, length, heads, size]`, or None. `heads` counts those of `k`.
 
-    XLA cannot partition the kernel. So the devices share out the batch, and then the heads, or else there is no kernel.
+    XLA cannot partition the kernel. So each axis of the mesh must split the batch, or else the heads.
     """
     devices = compat.automatic_devices(context)
-    if not _has_kernel(context) or devices is None or (batch * heads) % max(1, devices):
+    if not _has_kernel(context) or devices is None:
         return None
-    by_batch = math.gcd(batch, devices)
-    mesh = AbstractMesh((by_batch, devices // by_batch), ("batch", "heads"), (AxisType.Auto,) * 2) if devices else None
+    if math.prod(dict(axes).values()) != devices or not axes:  # The arguments' types do not tell the mesh.
+        axes = (("batch", common := math.gcd(batch, devices)), ("heads", devices // common)) if devices else ()
+    left, names = [batch, heads], list[list[str]]([[], []])
+    for name, size in axes:
+        if left[side := int(left[0] % size > 0)] % size:
+            return None
+        left[side] //= size
+        names[side].append(name)
 
     def launch(f: Callable[..., Any]) -> Callable[..., Any]:
-        spec = PartitionSpec("batch", None, "heads")
-        each = jax.shard_map(f, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False) if mesh else f
-        return _with_batch_for_vmap(each)
+        if axes:
+            mesh = AbstractMesh(tuple(dict(axes).values()), tuple(dict(axes)), (AxisType.Auto,) * len(axes))
+            spec = PartitionSpec(tuple(names[0]) or None, None, tuple(names[1]) or None)
+            f = jax.shard_map(f, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        return _with_batch_for_vmap(f)
 
     def kernel(is_causal: bool, *args: Array) -> Array:
         # Both run the forward kernel that training uses, so XLA keeps one of the two calls.

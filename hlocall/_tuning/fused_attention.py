@@ -28,6 +28,7 @@ from hlocall._ops import Region, evaluate, rule
 from hlocall._ops.contraction import dot_numbers
 from hlocall._tuning import cudnn_attention
 from hlocall._tuning.attention import SOFTMAXES, Definitions, Weights, rewrite_attention
+from hlocall._tuning.cudnn_attention import MeshAxes
 from hlocall._tuning.device_kernels import with_kernel
 from hlocall._tuning.row_blocks import RowSlice, free_axes, operand_axes
 
@@ -79,11 +80,13 @@ class _Form(NamedTuple):
     probes: tuple[_Probe, ...]
 
 
-def fuse_attention(entry: Block) -> Block:
-    return rewrite_attention(entry, functools.partial(_fuse, {}))
+def fuse_attention(entry: Block, mesh: MeshAxes = ()) -> Block:
+    return rewrite_attention(entry, functools.partial(_fuse, mesh, {}))
 
 
-def _fuse(probes: dict[_Mask, _Probe], builder: Builder, weights: Weights, definitions: Definitions) -> Op | None:
+def _fuse(
+    mesh: MeshAxes, probes: dict[_Mask, _Probe], builder: Builder, weights: Weights, definitions: Definitions
+) -> Op | None:
     second, side, p = weights.product, weights.side, weights.value
     v, shared = second.operands[1 - side], dot_numbers(second["dot_dimension_numbers"])[1]
     lengths = p.shape[weights.queries], p.shape[weights.keys]
@@ -129,7 +132,7 @@ def _fuse(probes: dict[_Mask, _Probe], builder: Builder, weights: Weights, defin
     whole = outlined("hlocall.attention", ops, second.results)
     (region,) = whole.regions
     region = region.replace(args=tuple(region.args[whole.operands.index(x)] for x in (q, k, v)))
-    return Op(whole.name, (q, k, v), second.results, {"form": form}, (region,), second.origin)
+    return Op(whole.name, (q, k, v), second.results, {"form": form, "mesh": mesh}, (region,), second.origin)
 
 
 def _back_to_product(
@@ -215,12 +218,12 @@ def _probe(mask: _Mask, definitions: Definitions) -> _Probe:
     return _Probe(remove_dead_code(builder.block((), results)))
 
 
-@rule("hlocall.attention", attributes="form")
+@rule("hlocall.attention", attributes="form mesh")
 def attention(op: Op, ops: Region, q: Array, k: Array, v: Array) -> Array:
     form: _Form = op["form"]
 
     def find(context: Any) -> Callable[..., Sequence[Array]] | None:
-        kernel = cudnn_attention.find_kernel(context, form.batch, form.heads, form.scale)
+        kernel = cudnn_attention.find_kernel(context, op["mesh"], form.batch, form.heads, form.scale)
         if kernel is None or any(probe.is_causal is None for probe in form.probes):
             return None
 

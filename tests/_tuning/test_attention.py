@@ -203,6 +203,17 @@ def test_transformations_of_the_kernel(transform, kernel_calls):
     assert kernel_calls
 
 
+def test_devices_that_the_batch_leaves_over_share_the_heads(kernel_calls):
+    f, mesh = FORMS["packed"][0], jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("data", "model"))
+    sharding, module = jax.NamedSharding(mesh, jax.P("data", None, "model")), load(text_of(f, *HALVES))
+    for got in (
+        gradient(module)(*jax.device_put(HALVES, sharding)),
+        jax.jit(gradient(module), in_shardings=sharding)(*HALVES),
+    ):
+        assert_near(got, gradient(f)(*HALVES))
+    assert {call[0] for call in kernel_calls} == {(1, 128, 1, 8)}
+
+
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
 def test_each_device_gives_the_kernel_its_own_part(kind, kernel_calls):
     f, types = FORMS["packed"][0], (jax.sharding.AxisType["Auto" if kind == "Manual" else kind],)
