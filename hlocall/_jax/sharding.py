@@ -5,15 +5,21 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+MeshAxes = tuple[tuple[str, int], ...]  # Names and sizes.
 
 
 def mesh_of(avals: Sequence[Any]) -> Any:
     return next((x.sharding.mesh for x in avals if not x.sharding.mesh.empty), jax.sharding.get_abstract_mesh())
 
 
-def partitioned_axes(args: Sequence[Array]) -> tuple[tuple[str, int], ...]:
-    """The names and sizes of the axes of these arrays' mesh, if XLA has anything to partition over."""
+def automatic_mesh(axes: MeshAxes) -> AbstractMesh:
+    return AbstractMesh(tuple(dict(axes).values()), tuple(dict(axes)), (AxisType.Auto,) * len(axes))
+
+
+def partitioned_axes(args: Sequence[Array]) -> MeshAxes:
+    """The axes of these arrays' mesh, if XLA has anything to partition over."""
     mesh = mesh_of(list(map(jax.typeof, args)))
     axes = tuple((name, size) for name, size in mesh.shape.items() if name not in mesh.manual_axes)
     return axes if any(size > 1 for _, size in axes) else ()

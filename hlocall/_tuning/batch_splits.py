@@ -8,11 +8,17 @@ holds the whole batch. After this pass the weights' split takes only the axes of
 It changes no value and no derivative.
 """
 
+from typing import Any
+
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
 from hlocall._ir import Block, Builder, Op, Trait, each_block, rewrite
+from hlocall._jax import compat
+from hlocall._jax.sharding import MeshAxes, automatic_mesh
 from hlocall._ops import rule
-from hlocall._ops.custom_derivatives import with_derivative_of
 
 # The operands that may be an op's weights, the likelier first.
 _WEIGHTS = {
@@ -24,8 +30,11 @@ _WEIGHTS = {
 }
 
 
-@each_block
-def keep_batches_split(block: Block) -> Block:
+def keep_batches_split(entry: Block, mesh: MeshAxes) -> Block:
+    return each_block(lambda block: _with_marks(block, mesh))(entry)
+
+
+def _with_marks(block: Block, mesh: MeshAxes) -> Block:
     arguments = {*block.args, *block.captures}  # With what is only another view of one.
     for op in block.ops:
         if (op.has(Trait.ONLY_CHANGES_AXES) or op.name == "stablehlo.convert") and op.operands[0] in arguments:
@@ -34,14 +43,37 @@ def keep_batches_split(block: Block) -> Block:
     def mark(builder: Builder, op: Op) -> Op | None:
         operands = list(op.operands)
         for i in (i for i in _WEIGHTS[op.name] if operands[i] in arguments and operands[i].is_floating):
-            operands[i] = builder.emit("hlocall.yields_sharding", [operands[i]], operands[i].type)
+            operands[i] = builder.emit("hlocall.yields_sharding", [operands[i]], operands[i].type, mesh=mesh)
             return op.replace(operands=tuple(operands))
         return None
 
     return rewrite(block, mark, *_WEIGHTS)
 
 
-@rule("hlocall.yields_sharding", traits=Trait.LINEAR)
+@rule("hlocall.yields_sharding", attributes="mesh", traits=Trait.LINEAR)
 def yields_sharding(op: Op, w: Array) -> Array:
-    """Shardy passes a sharding forward through a broadcast only after all other ops. XLA then drops the copy."""
-    return with_derivative_of(lax.index_in_dim(lax.broadcast(lax.stop_gradient(w), [2]), 0, keepdims=False), w)
+    return _yields_p.bind(w, axes=op["mesh"])
+
+
+def _lower(ctx: Any, w: Any, *, axes: MeshAxes) -> Any:
+    """Shardy passes a sharding forward through a broadcast only after all other ops.
+
+    A constraint that asks for nothing keeps XLA from dropping the copy until it has partitioned the program.
+    """
+
+    def through_broadcast(w: Array) -> Array:
+        sharding = NamedSharding(automatic_mesh(axes), PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * (w.ndim + 1)))
+        return lax.index_in_dim(lax.with_sharding_constraint(lax.broadcast(w, [2]), sharding), 0, keepdims=False)
+
+    if compat.automatic_devices(ctx.module_context) != automatic_mesh(axes).size:
+        return [w]
+    return mlir.lower_fun(through_broadcast, multiple_results=False)(ctx, w)
+
+
+_yields_p = Primitive("hlocall_yields_sharding")
+_yields_p.def_impl(lambda w, axes: w)
+_yields_p.def_abstract_eval(lambda w, axes: w)
+mlir.register_lowering(_yields_p, _lower)
+ad.defjvp(_yields_p, lambda tangent, w, axes: tangent)
+ad.primitive_transposes[_yields_p] = lambda cotangent, w, axes: [cotangent]
+batching.defvectorized(_yields_p)

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from hlocall._jax import compat
-
-MeshAxes = tuple[tuple[str, int], ...]
+from hlocall._jax.sharding import MeshAxes, automatic_mesh
 
 _OLDEST_GPU = 8.0  # A compute capability: Ampere's.
 
@@ -54,9 +53,8 @@ def find_kernel(context: Any, axes: MeshAxes, batch: int, heads: int, scale: flo
 
     def launch(f: Callable[..., Any]) -> Callable[..., Any]:
         if axes:
-            mesh = AbstractMesh(tuple(dict(axes).values()), tuple(dict(axes)), (AxisType.Auto,) * len(axes))
             spec = PartitionSpec(tuple(names[0]) or None, None, tuple(names[1]) or None)
-            f = jax.shard_map(f, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+            f = jax.shard_map(f, mesh=automatic_mesh(axes), in_specs=spec, out_specs=spec, check_vma=False)
         return _with_batch_for_vmap(f)
 
     def kernel(is_causal: bool, *args: Array) -> Array:

@@ -24,11 +24,11 @@ from hlocall._ir import DTYPES, Block, Builder, Op, Trait, Type, Value, backward
 from hlocall._ir.outlining import outlined
 from hlocall._ir.patterns import matches, node
 from hlocall._jax import compat
+from hlocall._jax.sharding import MeshAxes
 from hlocall._ops import Region, evaluate, rule
 from hlocall._ops.contraction import dot_numbers
 from hlocall._tuning import cudnn_attention
 from hlocall._tuning.attention import SOFTMAXES, Definitions, Weights, rewrite_attention
-from hlocall._tuning.cudnn_attention import MeshAxes
 from hlocall._tuning.device_kernels import with_kernel
 from hlocall._tuning.row_blocks import RowSlice, free_axes, operand_axes
 

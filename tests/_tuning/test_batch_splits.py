@@ -20,7 +20,7 @@ def network(weights, x):
 
 
 def test_keep_batches_split_marks_each_matrix_of_weights():
-    block = keep_batches_split(refined(text_of(network, W, X)))
+    block = keep_batches_split(refined(text_of(network, W, X)), (("data", 4),))
     assert [op.type.shape for op in block.ops if op.name == "hlocall.yields_sharding"] == [(32, 64), (64, 96)]
 
 

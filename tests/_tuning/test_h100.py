@@ -13,7 +13,7 @@ from hlocall import load
 
 pytest.importorskip("jax_plugins.xla_cuda13")
 
-SIZES, TOKENS = llama.Sizes(num_hidden_layers=2), 2048
+SIZES, TOKENS = llama.Sizes(num_hidden_layers=2, vocab_size=20000), 2048
 
 
 @pytest.fixture(autouse=True)
