@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from hlocall._derivatives.kink_sides import UNALIGNED
 from hlocall._errors import Hint, HloCallWarning
 from hlocall._ir import Block, Op, Origin, Trait, Value
 from hlocall._ir.dataflow import Dataflow
@@ -28,7 +27,6 @@ class Doubt(NamedTuple):
 
 _SOLVER = "ends on a comparison of floats, as a solver does, and the slope of its iterations may not be the solution's"
 _CANCELS = "adds and subtracts the same value, as is left of a `stop_gradient` such as a straight-through estimator's"
-_KINKS = "is one of too many kinks to align, so a slope may be wrong exactly where several of them meet"
 _FLAT = (
     "is on the way of an input that reaches the results only through rounding or comparison, so its gradient is zero"
 )
@@ -42,7 +40,7 @@ def find_doubts(block: Block, only_loops: bool = False) -> dict[int, Doubt]:
     results = [x for x in block.results if x.is_floating]
     matters = dataflow.backward(results, lambda op, x, y: _is_open(op))
     done: set[Value] = set()
-    signs = [_solvers] if only_loops else [_solvers, _cancellations, _unaligned]
+    signs = [_solvers] if only_loops else [_solvers, _cancellations]
     for op, values, reason in (sign for find in signs for sign in find(block, dataflow)):
         if not matters.isdisjoint(op.results):
             sources = dataflow.backward(set(values) - done, lambda op, x, y: x not in done and _is_open(op))
@@ -118,10 +116,6 @@ def _cancellations(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Seque
                 continue
             if cancelled:
                 yield op, cancelled, _CANCELS
-
-
-def _unaligned(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Sequence[Value], str]]:
-    return ((op, op.operands, _KINKS) for op in entry.walk() if op.name == UNALIGNED)
 
 
 def warn(function: str, doubt: object) -> None:

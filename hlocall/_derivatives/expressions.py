@@ -2,15 +2,17 @@
 
 An expression is all of the elementwise work that leads to a value, seen through reshapes, transposes and broadcasts.
 Its leaves are the arrays that this work starts from. It ends where any other op reads the value, or a broadcast.
+Work that leads to several ends is copied into each expression, but for a long recurrence: see `recurrences.py`.
 """
 
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 import numpy as np
 
+from hlocall._derivatives.recurrences import copies_of_later_steps, find_cuts
 from hlocall._ir import (
     Block,
     Builder,
@@ -25,9 +27,6 @@ from hlocall._ir import (
     substitute,
 )
 
-# A deeper expression stops at the values that have become ops themselves. Otherwise a long chain whose every step is
-# also read elsewhere would be copied once for each step.
-_DEEPEST = 100
 _RETURN = "hlocall.return"
 
 Place = tuple[Value, tuple[Op, ...]]  # A value, and the changes of axes that follow it in an expression.
@@ -55,19 +54,43 @@ def held_values(block: Block) -> set[Value]:
 
 
 class Expressions:
-    def __init__(self, block: Block, is_inner: Callable[[Op], bool] = is_inner) -> None:
+    """`marked` are the ops for whose sake an expression may be wrapped."""
+
+    def __init__(self, block: Block, marked: Collection[Op], is_inner: Callable[[Op], bool] = is_inner) -> None:
         self.block = block
         self.definitions = {x: op for x, op in block.definitions.items() if is_inner(op)}
         self.returns = [Op(_RETURN, (x,), (), {}, (), block.ops[-1].origin) for x in block.results]  # As users.
         self.wrapped: dict[Value, Value] = {}
-        self.depths: dict[Value, int] = collections.defaultdict(int)
+        self.cuts: Collection[Value] = ()  # Each is the end of an expression, and a leaf of those that read it.
+        self.marked = self._made_from(marked)
+        ends = [x for user in (*block.ops, *self.returns) for x in self._ends(user)]
+        self.cuts = find_cuts(self.definitions, ends, self.marked)
+        self.original = originals(self.definitions.values())
+        self.copies = copies_of_later_steps(block, self.cuts, self.original)  # These are leaves.
+        self.definitions = {x: op for x, op in self.definitions.items() if x not in self.copies}
+        self.marked = self._made_from(marked)
+
+    def _made_from(self, ops: Collection[Op]) -> set[Value]:
+        """The values whose expressions hold one of these ops."""
+        found = set()
         for x, op in self.definitions.items():
-            self.depths[x] = 1 + max((self.depths[operand] for operand in op.operands), default=0)
+            if op in ops or any(y in found and y not in self.cuts for y in op.operands):
+                found.add(x)
+        return found
+
+    def _ends(self, user: Op) -> list[Value]:
+        """The values that an op reads whose expressions end there, and may be wrapped."""
+        goes_on = bool(user.results) and user.results[0] in self.definitions and not _copies_elements(user)
+        ends = (x for x in dict.fromkeys(user.uses) if x in self.cuts or (has_slope(user) and not goes_on))
+        return [x for x in ends if x.is_floating and x in self.marked]
+
+    def is_leaf(self, x: Value) -> bool:
+        """Of an expression that reads it."""
+        return x not in self.definitions or x in self.cuts
 
     def ops(self, values: Sequence[Value]) -> list[Op]:
         """The ops of these values' expressions, each after its operands'."""
-        floor = min(self.depths[x] for x in values) - _DEEPEST
-        return backward_slice(values, self.definitions, lambda x: x in self.wrapped and self.depths[x] < floor)
+        return backward_slice(values, self.definitions, lambda x: x in self.cuts and x not in values)
 
     def _operands(self, place: Place, ops: Collection[Op]) -> list[Place]:
         if (op := self.definitions.get(place[0])) is None or op not in ops:
@@ -81,7 +104,7 @@ class Expressions:
         def leaves(value: Value) -> dict[Value, tuple[Op, ...]]:
             start: Place = value, ()
             places = reachable([start], functools.partial(self._operands, ops=set(self.ops([value]))))
-            return {y: moves for y, moves in places if y not in self.definitions and not y.is_constant}
+            return {y: moves for y, moves in places if y is not value and self.is_leaf(y) and not y.is_constant}
 
         own, others = leaves(x), leaves(other)
         for leaf in (leaf for leaf in others if leaf in own):
@@ -122,13 +145,17 @@ class Expressions:
     def wrap(self, wrap: Callable[[Builder, Value, Op], Op | None]) -> Block:
         """Where an expression ends, read the result of the op `wrap(builder, value, user)` instead, if it gives one."""
 
+        settled: set[Value] = set()  # A cut is wrapped once, for all of its readers.
+
         def redirect(builder: Builder, user: Op) -> Op | None:
             new = {}
-            goes_on = bool(user.results) and user.results[0] in self.definitions and not _copies_elements(user)
-            for x in dict.fromkeys(user.uses) if has_slope(user) and not goes_on else ():
-                if x.is_floating and x in self.definitions and (op := wrap(builder, x, user)):
+            for x in self._ends(user):
+                if x not in settled and (op := wrap(builder, x, self.definitions[x] if x in self.cuts else user)):
                     builder.append(op)
                     new[x] = self.wrapped[x] = op.results[0]
+                if x in self.cuts:
+                    settled.add(x)
+                    new[x] = self.wrapped.get(x, x)
             return replace_uses(user, new)
 
         block = self.block
@@ -141,15 +168,25 @@ def _copies_elements(op: Op) -> bool:
     return op.has(Trait.ONLY_CHANGES_AXES) and op.operands[0].type.size != op.type.size
 
 
-def spelling(op: Op, operands: Sequence[Value]) -> Hashable:
+def _spelling(op: Op, operands: Sequence[Value]) -> Hashable:
     """Equal for two elementwise ops that compute the same from these operands."""
     inputs = frozenset(operands) if op.has(Trait.COMMUTATIVE) else tuple(operands)
     return op.name, inputs, op.type.dtype, repr(op.attributes), op.regions
 
 
+def originals(ops: Iterable[Op]) -> dict[Value, Value]:
+    """For the result of each elementwise op, that of the first op to compute the same. Guards are looked through."""
+    found: dict[Value, Value] = {}
+    first: dict[Hashable, Value] = {}
+    for op in ops:
+        x, operands = op.results[0], [found.get(y, y) for y in op.operands]
+        found[x] = operands[-1] if op.has(Trait.GUARD) else first.setdefault((_spelling(op, operands), x.shape), x)
+    return found
+
+
 def _shared(builder: Builder, equal: dict[Hashable, Value], op: Op, inputs: list[Value], shape: Sequence[int]) -> Value:
     """The result of a copy of `op` in this shape. However often the module spells it, there is one copy."""
-    if (key := spelling(op, inputs)) not in equal:
+    if (key := _spelling(op, inputs)) not in equal:
         equal[key] = Value(op.type.with_shape(shape))
         regions = (substitute(region, lambda x: Value(x.type.with_shape(shape), x.data)) for region in op.regions)
         builder.append(op.replace(operands=tuple(inputs), results=(equal[key],), regions=tuple(regions)))

@@ -29,6 +29,12 @@ def fingerprint(block: Block) -> str:
     return f"{digests.number(digests.of_region(block, {})):016x}"
 
 
+def exact_fingerprint(block: Block) -> str:
+    """Of a block with any results, shapes included."""
+    digests = _Digests()
+    return f"{digests.number(digests.of_region(block, {}), tuple(x.type for x in block.args)):016x}"
+
+
 def _is_elementwise(op: Op) -> bool:
     if op.name == "stablehlo.broadcast_in_dim":
         rank = len(op.type.shape)

@@ -4,24 +4,24 @@
     ->  y = hlocall.aligned_kinks(x), whose region is that expression and gives its kinks too
 
 A smooth function is often a sum or a product of pieces that each have a kink at one place. Its slope there is right
-only if all of them take the same side, whichever that is. This pass finds the kinks that can coincide, and
-`kink_sides.py` picks the side. Values do not change, nor does any slope where fewer than two such kinks are hit.
+only if all of them take the same side, whichever that is. `kink_groups.py` finds the kinks that can coincide,
+this pass wraps their expressions, and `kink_sides.py` picks the side. Values do not change, nor does any slope where no
+such kink is hit.
 """
 
 import collections
-from collections.abc import Collection, Mapping
+import functools
+import math
 
 from hlocall._derivatives.expressions import Expressions, Place, has_slope, held_values, is_inner
-from hlocall._derivatives.kink_sides import SIGN, UNALIGNED, priority
-from hlocall._ir import Block, Builder, Op, Trait, Value, backward_slice, each_block, reachable, users
+from hlocall._derivatives.kink_groups import Arrays, KinkGroups
+from hlocall._derivatives.kink_sides import SIGN, priority
+from hlocall._derivatives.recurrences import with_masks_open_at_ties
+from hlocall._ir import Block, Builder, Op, Trait, Value, backward_slice, each_block
 
-_THRESHOLDS = {"stablehlo.compare", "stablehlo.maximum", "stablehlo.minimum"}
-_MOST_KINKS = 64  # An aligned expression is traced several times over, and XLA cannot compile a much larger one.
-_MOST_COPIED = 100  # Ops of one library function, for the same reason.
+_MOST_JOINED = 8  # Of a group of kinks that lies in several expressions, each holds a copy if it has no more than this.
+_MOST_COPIED = 100  # A library function of more ops than this is computed once, outside an expression.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
-
-# For a leaf, the array that it is a view of, or None if it has no gradient. One that is left out stands for itself.
-Arrays = Mapping[Value, Value | None]
 
 
 def align_kinks(entry: Block) -> Block:
@@ -36,7 +36,7 @@ def _holds_arrays(op: Op) -> bool:
     return not op.has(Trait.COMBINES_ELEMENTS) and not op.has(Trait.ELEMENTWISE)
 
 
-def _aligned(block: Block, are_results_apart: bool) -> Block:
+def _aligned(block: Block, are_results_apart: bool, are_masks_open: bool = False) -> Block:
     order, held = {}, held_values(block)
     for i, op in enumerate(block.ops):
         if (rank := priority(op)) is not None and op.results[0] not in held:
@@ -44,43 +44,60 @@ def _aligned(block: Block, are_results_apart: bool) -> Block:
     if len(order) < 2 and not any(op.name == SIGN for op in order):
         return block
     costly = _costly_values(block, held)
-    expressions = Expressions(block, lambda op: is_inner(op) and op.results[0] not in costly)
-    kinks = _Kinks(expressions, order, dict.fromkeys(costly))
-    if not kinks.partners:
+    expressions = Expressions(block, order, lambda op: is_inner(op) and op.results[0] not in costly)
+    kinks = [op for op in order if op.results[0] not in expressions.copies]
+    groups = KinkGroups(expressions, kinks, dict.fromkeys(costly))
+    if not groups.group:
         return block
+    aligned = {expressions.original[op.results[0]] for op in groups.group if op.name == "stablehlo.compare"}
+    tests = {block.definitions[x] for x in expressions.copies if expressions.original[x] in aligned}
+    if tests and not are_masks_open:
+        return _aligned(with_masks_open_at_ties(block, expressions.copies, tests), are_results_apart, True)
     results_of = _results_reached(expressions, are_results_apart)
     position = {op: i for i, op in enumerate([*block.ops, *expressions.returns])}
     ranks = {x: i for i, x in enumerate([*block.captures, *block.args, *block.definitions])}
 
-    def can_join(kink: Op, user: Op) -> bool:
-        """Whether a kink of another expression is added to this one later on, and can be computed here."""
-        if not results_of[kink] & results_of[user]:
-            return False
-        leaves = (y for op in expressions.ops(kink.results) for y in op.operands if y not in expressions.definitions)
+    @functools.cache
+    def members(first: Op, results: int) -> list[Op]:
+        """The kinks of a group that have a part in the derivatives of these results."""
+        return [kink for kink in groups.group[first] if results_of[kink] & results]
+
+    @functools.cache
+    def leader_of(first: Op, results: int) -> Op | None:
+        """The kink whose convention a large group keeps. Every expression of the group must be able to compute it."""
+        group = members(first, results)
+        return group[0] if groups.have_equal_sources(group) else None
+
+    def is_ready(kink: Op, user: Op) -> bool:
+        """Whether a kink of another expression can be computed before this op."""
+        leaves = (y for op in expressions.ops(kink.results) for y in op.operands if expressions.is_leaf(y))
         return all(position[block.definitions[y]] < position[user] for y in leaves if y in block.definitions)
 
     def wrap(builder: Builder, x: Value, user: Op) -> Op | None:
-        if x in held:
+        own = collections.defaultdict(set)  # The expression's kinks, by the first of their group.
+        for op in filter(groups.group.__contains__, expressions.ops([x]) if x not in held else ()):
+            own[groups.group[op][0]].add(groups.distinct[op])
+        others, large = [], []
+        for first, part in own.items():
+            if len(group := members(first, results_of[user])) <= _MOST_JOINED:
+                others += [kink for kink in group if kink not in part]
+            elif not part.issuperset(group):
+                large.append(first)
+        leader = leader_of(large[0], results_of[user]) if large else None
+        joined = [k for k in sorted({*others, *filter(None, [leader])}, key=order.__getitem__) if is_ready(k, user)]
+        if not joined and not large and not any(len(k) > 1 or next(iter(k)).name == SIGN for k in own.values()):
             return None
-        own = dict.fromkeys(op for op in expressions.ops([x]) if op in order)
-        others: set[Op] = set()
-        if len(kinks.coinciding(list(own))) <= _MOST_KINKS:  # With too many already, none is worth joining.
-            others = set(reachable([op for op in own if op in kinks.partners], kinks.related)) - own.keys()
-        joined = (op.results[0] for op in sorted(others, key=order.__getitem__) if can_join(op, user))
-        starts: list[Place] = [(x, ()), *filter(None, (expressions.place_in(x, y) for y in joined))]
+        starts: list[Place] = [(x, ()), *filter(None, (expressions.place_in(x, op.results[0]) for op in joined))]
         ops = dict.fromkeys(expressions.ops([y for y, _ in starts]))
-        present = [op for op in ops if op in order]
-        if not (aligned := kinks.coinciding(present)):
-            return None
-        origin = min(aligned, key=order.__getitem__).origin
-        if len(aligned) > _MOST_KINKS:
-            return Op(UNALIGNED, (x,), (Value(x.type),), {}, (), origin)
-        region, operands = expressions.extract(builder, ops, starts, sorted(present, key=order.__getitem__))
+        present = sorted(filter(groups.group.__contains__, ops), key=lambda op: (op is not leader, order[op]))
+        region, operands = expressions.extract(builder, ops, starts, present)
         arrays = {arg: _unmoved(y, builder, costly) for arg, y in zip(region.args, operands, strict=True)}
-        if len((region := _with_coinciding_kinks(region, arrays)).results) == 1:
+        if not large and len((region := _with_coinciding_kinks(region, arrays)).results) == 1:
             return None
-        attributes = {"directions": _directions(region, arrays, ranks)}
-        return Op("hlocall.aligned_kinks", tuple(operands), (Value(x.type),), attributes, (region,), origin)
+        attributes: dict[str, object] = {"directions": _directions(region, arrays, ranks, bool(large))}
+        attributes |= {"leaders": int(leader in ops)} if large else {}
+        ranks[result := Value(x.type)] = ranks[x]
+        return Op("hlocall.aligned_kinks", tuple(operands), (result,), attributes, (region,), present[0].origin)
 
     return expressions.wrap(wrap)
 
@@ -101,84 +118,25 @@ def _unmoved(x: Value, builder: Builder, costly: set[Value]) -> Value | None:
 def _with_coinciding_kinks(region: Block, arrays: Arrays) -> Block:
     """The choice is made again in the region, where a kink that the module spells twice is one op."""
     value, *results = region.results
-    kinks = [op for op in region.ops if op.results[0] in results]
-    kept = _Kinks(Expressions(region), kinks, arrays).coinciding(kinks)
-    return region.replace(results=(value, *(x for x in results if region.definitions[x] in kept)))
+    kinks = list(filter(set(results).__contains__, region.definitions))
+    groups = KinkGroups(Expressions(region, ()), [region.definitions[x] for x in kinks], arrays)
+    return region.replace(results=(value, *(x for x in results if region.definitions[x] in groups.group)))
 
 
-class _Kinks:
-    """Which of a block's kinks can coincide. That takes what they compare to be made from the same arrays."""
-
-    def __init__(self, expressions: Expressions, kinks: Collection[Op], arrays: Arrays) -> None:
-        self.definitions, self.kinks, self.arrays = expressions.definitions, set(kinks), arrays
-        self.block = expressions.block
-        self.sources = {kink: self._sources(kink) for kink in kinks}
-        self.partners: dict[Op, set[Op]] = collections.defaultdict(set)
-        self.readers = readers = collections.defaultdict[Value, list[Op]](list)
-        for kink, sources in self.sources.items():
-            for source in sources:
-                readers[source].append(kink)
-        readings = users(expressions.block.ops)
-        for kink, sources in self.sources.items():
-            if kink.name == SIGN and len(readings[kink.results[0]]) > 1:  # Each use is a kink.
-                self.partners[kink].add(kink)
-            inner = [op for x in sources if (op := self.definitions.get(x))]
-            rarest = min((readers[x] for x in sources), key=len, default=[])
-            alike = [other for other in rarest if other is not kink and sources <= self.sources[other]]
-            around = [op for op in inner if sources <= {*self.sources[op], *(other.results[0] for other in inner)}]
-            for other in (other for other in alike + around if not self._are_apart(kink, other)):
-                self.partners[kink].add(other)
-                self.partners[other].add(kink)
-
-    def related(self, kink: Op) -> list[Op]:
-        """Its partners, and the kinks that are made from it."""
-        return [*self.partners.get(kink, ()), *self.readers[kink.results[0]]]
-
-    def _sources(self, kink: Op) -> set[Value]:
-        """The leaves, and the results of other kinks, that a kink's operands are made from."""
-
-        def operands(x: Value) -> list[Value]:
-            op = self.definitions.get(x)
-            return [] if op is None or op in self.kinks else self._operands(op)
-
-        found = (self.arrays.get(x, x) for x in reachable(self._operands(kink), operands))
-        return {
-            x
-            for x in found
-            if x and not x.is_constant and (self.definitions.get(x) in self.kinks or x not in self.definitions)
-        }
-
-    def _operands(self, op: Op) -> list[Value]:
-        """A guard is looked through."""
-        return list(map(self.block.unguarded, op.operands))
-
-    def _are_apart(self, a: Op, b: Op) -> bool:
-        """Whether they compare one value with different numbers, as a clip's two do, or are copies of one op."""
-        if (a.name, self._operands(a), a.attributes) == (b.name, self._operands(b), b.attributes):
-            return True
-        if any(op.name not in _THRESHOLDS or sum(x.splat is not None for x in op.operands) != 1 for op in (a, b)):
-            return False
-        (x, limit), (y, other) = (sorted(self._operands(op), key=lambda x: x.is_constant) for op in (a, b))
-        return limit.splat != other.splat and (x is y or (x is b.results[0] and b.name != "stablehlo.compare"))
-
-    def coinciding(self, kinks: list[Op]) -> list[Op]:
-        """Those of these kinks, which are in order, that have a partner among them or are made from one that has."""
-        present, found = set(kinks), {}
-        for kink in kinks:
-            if not present.isdisjoint(self.partners.get(kink, ())) or any(x in found for x in self.sources[kink]):
-                found[kink.results[0]] = kink
-        return list(found.values())
-
-
-def _directions(region: Block, arrays: Arrays, ranks: dict[Value, int]) -> tuple[float, ...]:
+def _directions(region: Block, arrays: Arrays, ranks: dict[Value, int], is_part: bool) -> tuple[float, ...]:
     """A rate at which to move each leaf of a kink, with no two in a simple ratio.
 
-    They go by the order in which the arrays are defined, so that two expressions with the same kinks move alike.
+    They go by the order in which the arrays are defined, so that two expressions with the same kinks move alike. The
+    expressions of a large group each hold a part of it, so there a rate goes by the array's place in the whole block.
     """
     read = {x for op in backward_slice(region.results[1:], region.definitions) for x in op.operands}
-    moving = [x for x in region.args if x in read and x.is_floating and arrays[x]]
-    moving.sort(key=lambda x: ranks.get(arrays[x] or x, -1))
-    return tuple(-1 - moving.index(x) * _GOLDEN_RATIO % 1 if x in moving else 0.0 for x in region.args)
+    places = {x: ranks.get(array, -1) for x, array in arrays.items() if x in read and x.is_floating and array}
+    views = collections.Counter[int]()  # Of each array so far.
+    rates = {}
+    for i, x in enumerate(sorted(places, key=places.__getitem__)):
+        rates[x] = -1 - (places[x] + views[places[x]] * math.pi if is_part else i) * _GOLDEN_RATIO % 1
+        views[places[x]] += 1
+    return tuple(rates.get(x, 0.0) for x in region.args)
 
 
 def _results_reached(expressions: Expressions, are_apart: bool) -> dict[Op, int]:

@@ -24,17 +24,17 @@ _ROOT = "hlocall.norm_root"
 
 @each_block
 def restore_curvature_of_norms(block: Block) -> Block:
-    if not any(op.name == _ROOT for op in block.ops):
+    if not (roots := {op for op in block.ops if op.name == _ROOT}):
         return block
+    squares = {op.operands[0] for op in roots}
+    expressions = Expressions(block, roots, lambda op: is_inner(op) and op.results[0] not in squares)
     # The norms that each value is a function of, and those in which it is curved.
     norms: dict[Value, frozenset[Op]] = {}
     curved: dict[Value, frozenset[Op]] = {}
-    for op in filter(is_inner, block.ops):
-        of_operands = [norms.get(x, frozenset()) for x in op.operands]
-        norms[op.results[0]] = frozenset([op]) if op.name == _ROOT else frozenset().union(*of_operands)
-        curved[op.results[0]] = _curved_in(op, of_operands).union(*(curved.get(x, ()) for x in op.operands))
-    squares = {op.operands[0] for op in block.ops if op.name == _ROOT}
-    expressions = Expressions(block, lambda op: is_inner(op) and op.results[0] not in squares)
+    for x, op in expressions.definitions.items():
+        of_operands = [frozenset() if expressions.is_leaf(y) else norms[y] for y in op.operands]
+        norms[x] = frozenset([op]) if op in roots else frozenset().union(*of_operands)
+        curved[x] = _curved_in(op, of_operands).union(*(curved[y] for y in op.operands if not expressions.is_leaf(y)))
 
     def wrap(builder: Builder, x: Value, user: Op) -> Op | None:
         if not curved[x]:

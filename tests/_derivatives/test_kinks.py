@@ -1,16 +1,18 @@
 """A smooth function has its true derivatives on the kinks of its pieces. A true kink keeps its documented slope."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, text_of
+from helpers import assert_close, pulled, text_of
 from jax import lax, nn
+from passes import refined
 from scipy.special import digamma, expit
 
-from hlocall import load
+from hlocall import _derivatives, load
 from hlocall._derivatives import kink_sides
 
 X = np.float32([-1.5, 0, 1, 2])
@@ -102,12 +104,81 @@ def test_idiom_spans_a_long_callee_that_is_called_twice():
     assert_close(got, np.float32([0, 0.25 + expit(1) * expit(-1)]))
 
 
-def test_too_many_kinks_keep_their_own_slopes_and_warn():
+def test_any_number_of_kinks_is_aligned():
     def f(x):
-        return sum(jnp.abs(x * k) for k in np.arange(2, 68, dtype=np.float32))
+        return sum(nn.relu(x * k) - nn.relu(x * -k) for k in np.arange(2, 36, dtype=np.float32))
 
-    with pytest.warns(UserWarning, match="too many kinks"):
-        assert_close(slope(imported(f, X), X), slope(f, X))
+    assert_close(pulled(imported(f, X), X, np.ones_like(X))[1], np.full(4, sum(range(2, 36))))
+
+
+def test_many_terms_that_are_summed_apart_take_one_side():
+    def f(x):
+        return sum(jnp.abs(x * k).sum() - 2 * nn.relu(x * k).sum() for k in np.arange(2, 8, dtype=np.float32))
+
+    assert_close(slope(imported(f, X), X), np.full(4, -sum(range(2, 8))))
+
+
+def test_the_knots_of_a_spline_keep_their_own_slopes():
+    def f(x):
+        return sum(nn.relu(k - x).sum() + nn.relu(2 * x - 2 * k - 12).sum() for k in np.arange(-3, 3, dtype=np.float32))
+
+    assert_close(slope(imported(f, X), X), slope(f, X))
+
+
+def unrolled(step, read, count):
+    def f(x):
+        v, states = x, []
+        for _ in range(count):
+            states.append(v := step(v, x))
+        return read(states)
+
+    return f
+
+
+FACTORS = map(float, itertools.count(2))
+# Each smooth step has a twin without kinks.
+STEPS = {
+    "two relus": (lambda v, x: nn.relu(v * 0.9 + x) - nn.relu(-(v * 0.9 + x)), lambda v, x: v * 0.9 + x),
+    "two selects": (
+        lambda v, x: jnp.where(v > 0, jnp.sin(v), 0) + jnp.where(v < 0, jnp.sin(v), 0),
+        lambda v, x: jnp.sin(v),
+    ),
+}
+READERS = {
+    "each state": lambda states: jnp.stack(states).sum(0),
+    "the last state": lambda states: states[-1],
+    "pieces of each": lambda states: sum(nn.relu(v).sum() - nn.relu(-v).sum() for v in states),
+    "a test of each": lambda states: states[-1] + sum(jnp.where(v > 9, states[0], 0).sum() for v in states),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("name", STEPS)
+def test_a_long_recurrence_of_smooth_steps_has_its_slope_on_the_kinks(name, reader):
+    (step, twin), read = STEPS[name], READERS[reader]
+    want = slope(unrolled(twin, sum if "pieces" in reader else read, 7), X)
+    assert_close(pulled(imported(unrolled(step, read, 7), X), X, 1 + 0 * read([X]))[1], want)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda v, x: jnp.where(v * x + 0.3 > 1, 0, v * x + 0.3),
+        lambda v, x: v - 0.01 * x * v * jnp.abs(v),
+        lambda v, x: v + x * v / jnp.linalg.norm(v) ** 2,
+        lambda v, x: v + jnp.abs(x * next(FACTORS)),
+        STEPS["two relus"][0],
+    ],
+    ids=["a spiking neuron", "quadratic drag", "a norm", "a running total", "two relus"],
+)
+@pytest.mark.parametrize("reader", ["each state", "pieces of each"])
+def test_wrapping_a_recurrence_takes_ops_in_proportion_to_its_steps(step, reader):
+    def size(count):
+        block = _derivatives.recover_idioms(refined(text_of(unrolled(step, READERS[reader], count), X)))
+        block = _derivatives.guard_discarded_work(block)
+        return len(list(_derivatives.align_kinks(_derivatives.restore_curvature_of_norms(block)).walk()))
+
+    assert size(40) < 2.2 * size(20)
 
 
 def test_a_kink_that_is_spelled_twice_keeps_its_convention():
