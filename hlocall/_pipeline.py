@@ -59,7 +59,10 @@ PASSES = {
     "linked": [
         Pass(foreign.with_callers_x64, takes=lambda job: [job.x64]),
         Pass(platforms.choose_platform, takes=lambda job: [job.options.platform]),
-        Pass(_derivatives.recover_jax_functions),  # It needs the callees, which refinement inlines.
+        # These need the callees, which refinement inlines, or the constants, which it folds.
+        Pass(_linalg.recover_jax_routines),
+        Pass(_derivatives.recover_jax_functions, takes=lambda job: [job.options.may_lack_rules]),
+        Pass(_derivatives.recover_linear_solvers, lambda job: job.options.may_lack_rules and job.options.is_from_jax),
     ],
     # They decide the values and the derivatives. After the first, shapes are static and ops are in canonical form.
     "meaning": [

@@ -43,11 +43,11 @@ def trace(
 
     def by_ops(platform: str) -> Raised:
         runnable = tune(block := block_for(platform), options, x64, given)
-        in_doubt = doubts.find_doubts(block) if vjp is None else {}
+        in_doubt = doubts.find_doubts(block, options)
         counts.append(len(runnable.results))
 
         def run(*args: Array) -> list[Array]:
-            return evaluate(runnable, doubts.warning_if_differentiated(function.name, in_doubt, args))
+            return evaluate(runnable, doubts.report_if_differentiated(function.name, in_doubt, args))
 
         return for_caller(scope(run), [arg.type.dtype for arg in runnable.args], is_column_major)
 

@@ -76,8 +76,8 @@ def _check(bundle: Bundle, function: Function, given: Arrays | None, source: str
         say(f"Gradient: from {GRADIENT_SOURCES[source]}; {_check_pullback(bundle, block, inputs)}")
         return
     say(f"Gradient: {_check_gradient(function, block, inputs)}")
-    for doubt in dict.fromkeys(doubts.find_doubts(raised).values()) if bundle.pullback_finder() is None else ():
-        doubts.warn(function.name, doubt)
+    for doubt in dict.fromkeys(doubts.find_doubts(raised, bundle.options).values()):
+        doubts.report(function.name, doubt)
 
 
 def _random_run(block: Block) -> tuple[Arrays, Arrays]:

@@ -38,7 +38,8 @@ def inspect(options: argparse.Namespace) -> int:
         block, unsupported, undifferentiable, error = _findings(function, bundle.options)
         source = "ops" if unsupported or error else gradient_source(bundle, options)
     may_doubt = source == "ops" and not (unsupported or error or bundle.program.has_own_rules)
-    doubts = sorted(set(map(str, find_doubts(block).values()))) if may_doubt else []
+    doubting = dataclasses.replace(bundle.options, may_lack_rules=True)  # They are listed even if they are accepted.
+    doubts = sorted(set(map(str, find_doubts(block, doubting).values()))) if may_doubt else []
     undifferentiable = undifferentiable if source == "ops" else {}
     weights = [
         Entry(name, value.shape[::-1] if signature.is_column_major else value.shape, value.type.dtype)

@@ -7,4 +7,5 @@ from hlocall._derivatives.erfc import recover_erfc
 from hlocall._derivatives.idioms import recover_idioms
 from hlocall._derivatives.jax_functions import recover_jax_functions
 from hlocall._derivatives.kinks import align_kinks
+from hlocall._derivatives.linear_solvers import recover_linear_solvers
 from hlocall._derivatives.norms import restore_curvature_of_norms

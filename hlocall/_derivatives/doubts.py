@@ -1,6 +1,7 @@
-"""Finds signs that the producer had a derivative rule of its own, and warns if one is differentiated without it.
+"""Finds signs that the producer had a derivative rule of its own, and reports one that is differentiated without it.
 
-A sign changes no number. docs/derivatives.md lists them for users.
+A sign that usually stands beside a wrong number is an error, and any other a warning. `Options.may_lack_rules` switches
+all of them. docs/gradients.md lists them for users.
 """
 
 import warnings
@@ -10,16 +11,18 @@ from typing import Any, NamedTuple
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from hlocall._errors import Hint, HloCallWarning
+from hlocall._errors import Hint, HloCallWarning, UnsupportedError
 from hlocall._ir import Block, Op, Origin, Trait, Value
-from hlocall._ir.dataflow import Dataflow
+from hlocall._ir.dataflow import Dataflow, Follows
 from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.utils import marked, merge_lists, unmarked
+from hlocall._options import Options
 
 
 class Doubt(NamedTuple):
     origin: Origin
     reason: str
+    is_error: bool
 
     def __str__(self) -> str:
         return f"{self.origin} {self.reason}"
@@ -32,24 +35,35 @@ _FLAT = (
 )
 
 
-def find_doubts(block: Block, only_loops: bool = False) -> dict[int, Doubt]:
-    """For each argument whose gradient is in doubt, the first sign that it reaches."""
+def find_doubts(block: Block, options: Options) -> dict[int, Doubt]:
+    """For each argument whose gradient is in doubt, the first sign that it reaches. Errors come before warnings."""
+    if not options.may_lack_rules:
+        return {}
     dataflow = Dataflow(block)
     doubts: dict[int, Doubt] = {}
     positions = {arg: i for i, arg in enumerate(block.args) if arg.is_floating}
     results = [x for x in block.results if x.is_floating]
-    matters = dataflow.backward(results, lambda op, x, y: _is_open(op))
-    done: set[Value] = set()
-    signs = [_solvers] if only_loops else [_solvers, _cancellations]
-    for op, values, reason in (sign for find in signs for sign in find(block, dataflow)):
-        if not matters.isdisjoint(op.results):
-            sources = dataflow.backward(set(values) - done, lambda op, x, y: x not in done and _is_open(op))
-            done.update(sources)
-            doubts |= {positions[x]: Doubt(op.origin, reason) for x in positions.keys() & sources}
-    for arg in () if only_loops else (positions.keys() & matters) - dataflow.backward(results, _has_slope) - done:
-        if flat := _first_flat_op(arg, dataflow, matters):
-            doubts[positions[arg]] = Doubt(flat.origin, _FLAT)
+    matters = dataflow.backward(results, _is_open)
+    # JAX has no reverse rule for such a loop, so its own gradient did not come from the iterations. Enzyme's does.
+    signs = [
+        (_solvers, _SOLVER, options.is_from_jax, _is_open, matters),
+        (_cancellations, _CANCELS, True, _carries_gradient, dataflow.backward(results, _carries_gradient)),
+    ]
+    for find, reason, is_error, follows, reaching in sorted(signs, key=lambda sign: not sign[2]):
+        done: set[Value] = set()
+        for op, values in find(block, dataflow):
+            if not reaching.isdisjoint(op.results):
+                done.update(sources := _sources(dataflow, values, follows, done))
+                doubt = Doubt(op.origin, reason, is_error)
+                doubts = dict.fromkeys(map(positions.__getitem__, positions.keys() & sources), doubt) | doubts
+    for arg in (positions.keys() & matters) - dataflow.backward(results, _has_slope):
+        if positions[arg] not in doubts and (flat := _first_flat_op(arg, dataflow, matters)):
+            doubts[positions[arg]] = Doubt(flat.origin, _FLAT, False)
     return dict(sorted(doubts.items()))
+
+
+def _sources(dataflow: Dataflow, values: Sequence[Value], follows: Follows, done: set[Value]) -> set[Value]:
+    return dataflow.backward(set(values) - done, lambda op, x, y: x not in done and follows(op, x, y))
 
 
 def _first_flat_op(arg: Value, dataflow: Dataflow, matters: set[Value]) -> Op | None:
@@ -65,9 +79,13 @@ def _first_flat_op(arg: Value, dataflow: Dataflow, matters: set[Value]) -> Op | 
     return None if any(op.name == "hlocall.opaque_bitcast" for op in ends) else ends[0]
 
 
-def _is_open(op: Op) -> bool:
+def _is_open(op: Op, source: Value, target: Value) -> bool:
     """A gradient that is known to stop is not in doubt."""
     return op.name != "hlocall.stop_gradient"
+
+
+def _carries_gradient(op: Op, source: Value, target: Value) -> bool:
+    return _is_open(op, source, target) and _has_slope(op, source, target)
 
 
 def _has_slope(op: Op, source: Value, target: Value) -> bool:
@@ -77,10 +95,10 @@ def _has_slope(op: Op, source: Value, target: Value) -> bool:
 
 def tolerance_loops(block: Block) -> list[Op]:
     """The loops that end on a comparison of floats."""
-    return [loop for loop, _, _ in _solvers(block, Dataflow(block))]
+    return [loop for loop, _ in _solvers(block, Dataflow(block))]
 
 
-def _solvers(block: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Sequence[Value], str]]:
+def _solvers(block: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Sequence[Value]]]:
     for loop in block.walk():
         if loop.name == "stablehlo.while":
             cond, body = loop.regions
@@ -88,10 +106,10 @@ def _solvers(block: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Sequence[Va
             tests = [op for region in loop.regions for op in region.walk() if op.name == "stablehlo.compare"]
             tests = [op for op in tests if op.results[0] in deciding and op.results[0] in changing]
             if compared := [x for op in tests for x in op.operands if x.is_floating]:
-                yield loop, compared, _SOLVER
+                yield loop, compared
 
 
-def _cancellations(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Sequence[Value], str]]:
+def _cancellations(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Sequence[Value]]]:
     """`x + (y - x)` and `x - x`; and `(y + x) - x` or `x - (x - y)` if `y` is a rounding of `x`.
 
     For any other `y`, the last two are how double-word arithmetic finds a rounding error.
@@ -115,28 +133,26 @@ def _cancellations(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Seque
             else:
                 continue
             if cancelled:
-                yield op, cancelled, _CANCELS
+                yield op, cancelled
 
 
-def warn(function: str, doubt: object) -> None:
-    warnings.warn(
-        HloCallWarning(
-            f"The gradient of @{function} is that of its ops, and may not be its producer's: {doubt}.",
-            Hint(
-                "Pass the producer's pullback as vjp=, or accept the gradient of the ops with vjp=False.",
-                "Pass the producer's pullback as --vjp, or accept the gradient of the ops with --no-vjp.",
-            ),
-        ),
-        stacklevel=1,
+def report(function: str, doubt: Doubt) -> None:
+    sentence = f"The gradient of @{function} is that of its ops, and may not be its producer's: {doubt}."
+    hint = Hint(
+        "Pass the producer's pullback as vjp=, or accept the gradient of the ops with vjp=False.",
+        "Pass the producer's pullback as --vjp, or accept the gradient of the ops with --no-vjp.",
     )
+    if doubt.is_error:
+        raise UnsupportedError(sentence, hint)
+    warnings.warn(HloCallWarning(sentence, hint), stacklevel=1)
 
 
-def warning_if_differentiated(function: str, doubts: dict[int, Doubt], args: Sequence[Array]) -> list[Array]:
-    """The arguments. If a tangent reaches any that is in doubt, there is one warning."""
+def report_if_differentiated(function: str, doubts: dict[int, Doubt], args: Sequence[Array]) -> list[Array]:
+    """The arguments. If a tangent reaches any that is in doubt, the gravest doubt is reported."""
 
     def jvp(primals: Any, tangents: Any) -> Any:
-        for doubt in marked(list(doubts.values()), [not isinstance(t, SymbolicZero) for t in tangents])[:1]:
-            warn(function, doubt)
+        if reached := marked(list(doubts.values()), [not isinstance(t, SymbolicZero) for t in tangents]):
+            report(function, max(reached, key=lambda doubt: doubt.is_error))
         return primals, tangents
 
     identity = custom_jvp(lambda *xs: xs)

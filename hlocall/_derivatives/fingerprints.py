@@ -7,11 +7,11 @@
 import hashlib
 import importlib.resources
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from hlocall._ir import Block, Op, Trait, Type
+from hlocall._ir import Block, Op, Trait, Type, Value
 from hlocall._ir.value_numbering import Scope, ValueNumbers
 
 STORED: dict[str, str] = json.loads(importlib.resources.files(__package__).joinpath("fingerprints.json").read_text())
@@ -33,6 +33,16 @@ def exact_fingerprint(block: Block) -> str:
     """Of a block with any results, shapes included."""
     digests = _Digests()
     return f"{digests.number(digests.of_region(block, {}), tuple(x.type for x in block.args)):016x}"
+
+
+def fingerprints_in_line(args: Sequence[Value], ops: Sequence[Op]) -> dict[Value, str]:
+    """Of each value that these ops make from the arguments alone, as an elementwise function that may have loops."""
+    digests = _InLine()
+    scope = {x: digests.number("argument", position, x.type) for position, x in enumerate(args)}
+    for op in ops:
+        if all(x in scope or x.splat is not None for x in op.uses) and scope.keys().isdisjoint(op.results):
+            scope.update(zip(op.results, digests.of_op(op, scope, 0), strict=True))
+    return {x: f"{number:016x}" for x, number in scope.items() if x.type == args[0].type}
 
 
 def _is_elementwise(op: Op) -> bool:
@@ -73,3 +83,16 @@ class _ShapeBlind(_Digests):
         if op.name == "stablehlo.convert" and op.type.dtype == self.dtype and operands[0] in self.converted:
             return (self.converted[operands[0]],)
         return operands if op.name == "stablehlo.broadcast_in_dim" else super().of_op(op, scope, depth)
+
+
+class _InLine(_Digests):
+    """Blind to shapes, to the broadcast of a scalar, and to the axes of a reduction to one, as in a loop's test."""
+
+    def spell(self, part: Hashable) -> Hashable:
+        return part.dtype.name if isinstance(part, Type) else part
+
+    def of_op(self, op: Op, scope: Scope, depth: int) -> tuple[int, ...]:
+        if op.name == "stablehlo.broadcast_in_dim" and not op.operands[0].shape:
+            return self.of_values(op.operands, scope)
+        is_whole = op.name == "stablehlo.reduce" and not op.type.shape
+        return super().of_op(op.replace(attributes={}) if is_whole else op, scope, depth)

@@ -21,10 +21,12 @@ from jax import Array, lax, nn
 from jax.scipy import special
 
 from hlocall._derivatives.fingerprints import STORED, fingerprint
+from hlocall._derivatives.inline_functions import as_callee, find_inline_functions
+from hlocall._errors import UnsupportedError
 from hlocall._ir import Block, Builder, Op, Trait, Type, Value, inline, is_wide, remove_dead_code
 from hlocall._jax import compat
 from hlocall._linking import link
-from hlocall._ops.custom_derivatives import differentiate_as, with_derivative_of, with_slopes
+from hlocall._ops.custom_derivatives import ACCEPT_OPS, slopes_of, with_slopes
 from hlocall._ops.registry import elementwise
 from hlocall._reading import read
 
@@ -33,7 +35,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(nn, name) for name in "celu log1mexp soft_sign squareplus".split()},
     **{name: getattr(jnp, name) for name in "clip hypot i0 sinc".split()},
     **{name: getattr(special, name) for name in "expi expn gamma kl_div log_ndtr logit ndtr rel_entr".split()},
-    **{name: getattr(special, name) for name in "hyp1f1 hyp2f1".split()},
+    **{name: getattr(special, name) for name in "betaln hyp1f1 hyp2f1".split()},
     **{name: getattr(lax, name) for name in "digamma lgamma".split()},
     **compat.RECENT_FUNCTIONS,
     "clip_above": lambda x, high: jnp.clip(x, max=high),
@@ -48,6 +50,7 @@ _CANDIDATES = {
     "digamma_impl": ["digamma"],
     "lgamma_impl": ["lgamma"],
     "_betaincinv_impl": ["betaincinv"],
+    "_betaln": ["betaln"],
     "_erfcinv_impl": ["erfcinv"],
     "_expn": ["expn"],
     "_gamma_real_impl": ["gamma"],
@@ -83,12 +86,39 @@ def _expn_slope(result: Array, n: Array, x: Array) -> Array:
     return -jnp.where(n < 1, recurred, special.expn(jnp.maximum(n - 1, 0), x))
 
 
+def _gamma_density(a: Array, x: Array) -> Array:
+    is_finite = x != np.inf
+    x = jnp.where(is_finite, x, 1)
+    return jnp.where(is_finite, jnp.exp(special.xlogy(a - 1, x) - x - lax.lgamma(a)), 0)
+
+
+def _beta_density(result: Array, a: Array, b: Array, x: Array) -> Array:
+    log_beta = lax.lgamma(a) + lax.lgamma(b) - lax.lgamma(a + b)
+    return jnp.exp(special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - log_beta)
+
+
+def _missing(derivative: str) -> Callable[..., Array]:
+    def refuse(*args: Array) -> Array:
+        raise UnsupportedError(f"JAX has no {derivative}.", ACCEPT_OPS)
+
+    return refuse
+
+
+_igamma_in_a = with_slopes(
+    lax.igamma_grad_a,
+    _missing("second derivative of the incomplete gamma function in its first operand"),
+    lambda result, a, x: _gamma_density(a, x) * (jnp.log(jnp.where(x == 0, 1, x)) - lax.digamma(a)),
+)
+
 # Where releases differ or JAX 0.10 lacks a function: its slope in each operand, from the result and the operands.
 _SLOPES: dict[str, list[Callable[..., Array] | None]] = {
+    "betainc": [*[_missing("derivative of the incomplete beta function in its first two operands")] * 2, _beta_density],
     "erfcinv": [lambda z, y: -math.sqrt(math.pi) / 2 * jnp.exp(z * z)],
     "exp2m1": [lambda result, x: math.log(2) * jnp.exp2(x)],
     "expn": [None, _expn_slope],
     "frexp": [_frexp_slope],
+    "igamma": [lambda result, a, x: _igamma_in_a(a, x), lambda result, a, x: _gamma_density(a, x)],
+    "igammac": [lambda result, a, x: -_igamma_in_a(a, x), lambda result, a, x: -_gamma_density(a, x)],
     "ldexp": [lambda result, x, exponent: lax.pow(jnp.full_like(x, 2), exponent), None],
     "log2p1": [lambda result, x: 1 / (math.log(2) * (1 + x))],
     "ndtri_exp": [_ndtri_exp_slope],
@@ -98,12 +128,9 @@ _SLOPES: dict[str, list[Callable[..., Array] | None]] = {
 @elementwise("hlocall.jax_function", attributes="function")
 def jax_function(op: Op, value: Array, *operands: Array) -> Array:
     """`value`, with the derivatives of the function of the operands."""
-    if (name := op["function"]) in _SLOPES:
-        slopes = (f and (lambda result, value, *xs, f=f: f(result, *xs)) for f in _SLOPES[name])
-        return with_slopes(lambda value, *xs: value, None, *slopes)(value, *operands)
-    return differentiate_as(
-        lambda value, *xs: value, lambda value, *xs: with_derivative_of(value, FUNCTIONS[name](*xs)), value, *operands
-    )
+    own = _SLOPES.get(op["function"]) or slopes_of(FUNCTIONS[op["function"]], len(operands))
+    slopes = (f and (lambda result, value, *xs, f=f: f(result, *xs)) for f in own)
+    return with_slopes(lambda value, *xs: value, None, *slopes)(value, *operands)
 
 
 @elementwise("hlocall.clip", traits=Trait.FINITE_SLOPE)
@@ -112,15 +139,23 @@ def clip(op: Op, x: Array, low: Array, high: Array) -> Array:
     return lax.min(high, lax.max(low, x))
 
 
-def recover_jax_functions(entry: Block) -> Block:
+def recover_jax_functions(entry: Block, finds_inline: bool = True) -> Block:
     """Outer functions come first, as one that calls another is known only with its callee as it was written."""
 
     @functools.cache
     def visit(block: Block) -> Block:
         if function := _function_of(block):
             return _with_derivative(function, block)
-        ops = (op.replace(regions=tuple(map(visit, op.regions))) if op.regions else op for op in block.ops)
-        return block.replace(ops=tuple(ops))
+        in_line = find_inline_functions(block) if finds_inline else {}
+
+        def visit_op(op: Op) -> Op:
+            if op.results and op.results[0] in in_line:
+                function, operands = in_line[op.results[0]]
+                callee = _with_derivative(function, as_callee(op.results[0], operands, block))
+                return Op("func.call", operands, op.results, {}, (callee,), op.origin)
+            return op.replace(regions=tuple(map(visit, op.regions))) if op.regions else op
+
+        return block.replace(ops=tuple(map(visit_op, block.ops)))
 
     return visit(entry)
 

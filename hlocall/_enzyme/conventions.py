@@ -96,12 +96,13 @@ def reduce(op: Op, body: Region, operand: Array, init_value: Array) -> Array:
     def extreme(operand: Array, init_value: Array) -> Array:
         return RULES["stablehlo.reduce"].function(op, body, operand, init_value)[0]
 
+    function = custom_jvp(extreme)
+
     def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
         result = function(*primals)
         ties = select(primals[0] == lax.expand_dims(result, axes), tangents[0], scalar(result, 0))
         return result, lax.reduce_sum(ties, axes)
 
-    function = custom_jvp(extreme)
     function.defjvp(jvp)
     return function(operand, init_value)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from hlocall._ir import Builder, Op, Value
-from hlocall._ops.custom_derivatives import with_slopes
+from hlocall._ops.custom_derivatives import slopes_of, with_slopes
 from hlocall._ops.elementwise import scalar, select
 from hlocall._ops.registry import elementwise, expansion, rule
 
@@ -29,13 +29,13 @@ def _tgamma(x: Array) -> Array:
 
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "cosc": lambda x: jax.jvp(jnp.sinc, [x], [jnp.ones_like(x)])[1],
+    "cosc": lambda x: slopes_of(jnp.sinc, 1)[0](None, x),
     "fmuladd": lambda a, b, c: a * b + c,
     # `jnp.hypot` orders its operands by size, so its own curvature is wrong where they are equal.
     "hypot": with_slopes(jnp.hypot, lambda length, x, y: _ratio(x, length), lambda length, x, y: _ratio(y, length)),
     "lgamma": lax.lgamma,
-    "sinc": jnp.sinc,
-    "softplus": jax.nn.softplus,
+    "sinc": with_slopes(jnp.sinc, *slopes_of(jnp.sinc, 1)),
+    "softplus": with_slopes(jax.nn.softplus, *slopes_of(jax.nn.softplus, 1)),
     "tgamma": _tgamma,
 }
 for _name, _function in _FUNCTIONS.items():

@@ -2,12 +2,13 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from hlocall._ir.analysis import reachable
 from hlocall._ir.nodes import Block, Op, Value
 from hlocall._ir.traits import Trait
 
+LINEAR_IN_ONE = {"stablehlo.divide": 0, "stablehlo.triangular_solve": 1}  # In the operand at this position.
 Follows = Callable[[Op, Value, Value], bool]  # Whether to follow an op from a source to a target.
 
 
@@ -28,6 +29,22 @@ class Dataflow:
     def backward(self, values: Iterable[Value], follows: Follows = lambda *edge: True) -> set[Value]:
         """These values, and all that they depend on."""
         return set(reachable(values, lambda y: [x for op, x in self._sources[y] if follows(op, x, y)]))
+
+
+def is_linear(block: Block, values: Sequence[Value]) -> bool:
+    """Whether every op that these values reach is linear in them. Only then is the ops' derivative the transpose.
+
+    A solver in a pullback is not: its steps, and when it stops, depend on its cotangents.
+    """
+    reached = Dataflow(block).forward(values)
+
+    def is_linear_op(op: Op) -> bool:
+        positions = [i for i, x in enumerate(op.operands) if x in reached]
+        if not positions or op.has(Trait.LINEAR) or op.has(Trait.MOVES_ELEMENTS) or op.has(Trait.CONTROL_FLOW):
+            return True
+        return len(positions) == 1 and (op.has(Trait.BILINEAR) or LINEAR_IN_ONE.get(op.name) == positions[0])
+
+    return all(map(is_linear_op, block.walk())) and all(x.is_floating for x in reached)
 
 
 def _flows(op: Op) -> Iterable[tuple[Value, Value]]:

@@ -8,7 +8,8 @@ Taken whole, their derivatives are cheaper, and are finite at matrices where tho
 
 import collections
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from hlocall._ir import Block, Builder, Op, Type, Value, backward_slice, each_bl
 from hlocall._ir.dataflow import Dataflow
 from hlocall._ir.patterns import Bindings, Node, Pattern, matches, node
 from hlocall._linalg.matrices import ROUTINE
+from hlocall._linalg.spectral import gives_svd
 from hlocall._ops.monoids import sole_op
 from hlocall._shapes.inference import constant_value
 
@@ -66,6 +68,9 @@ _DETERMINANT = multiply(
 _kept = select({"is_kept": node("compare", comparison_direction="GT")("s", "cutoff")}, "s", np.inf)
 _scaled_u = divide(_transposed("u"), _by_rows(_converted(_kept)))
 _PSEUDOINVERSE = node("dot_general", _is_matmul)(_transposed("vt"), _scaled_u)
+# With `hermitian=True` the factors are sorted from an eigenproblem's, in ways that differ between releases of JAX.
+_SORTED_PSEUDOINVERSE = node("dot_general", _is_matmul)("left", divide("right", _by_rows(_converted(_kept))))
+_MOST_SORTING_OPS = 100
 
 
 @each_block
@@ -84,6 +89,7 @@ class _Fusion:
     def __init__(self, block: Block) -> None:
         self.builder = Builder()
         self.definitions = block.definitions
+        self.has_eigenproblem = any(op.name == ROUTINE + "syevd" for op in block.ops)
         self.extras: dict[Op, dict[str, Value]] = collections.defaultdict(dict)  # More results for a routine to give.
 
     def extended(self, builder: Builder, op: Op) -> Op:
@@ -107,7 +113,29 @@ class _Fusion:
         if found := self.match(op, _PSEUDOINVERSE, "gesvd", "u s vt"):
             gesvd, bound = found
             return [value, _routine(op, "pinv", "p", *gesvd.operands, *value.results, bound["s"], bound["is_kept"])]
+        if found := self.hermitian_pseudoinverse(op):
+            syevd, bound = found
+            pinv = _routine(op, "pinv", "p", *syevd.operands, *value.results, bound["s"], bound["is_kept"])
+            return [value, pinv.replace(attributes={**pinv.attributes, "lower": syevd["lower"]})]
         return [op]
+
+    def hermitian_pseudoinverse(self, op: Op) -> tuple[Op, Bindings] | None:
+        """A match whose factors are only moved, sorted and signed from the results of one eigenproblem."""
+        is_candidate = self.has_eigenproblem and op.name == _SORTED_PSEUDOINVERSE.name
+        for bound in matches(self.builder, _SORTED_PSEUDOINVERSE, op.results[0]) if is_candidate else ():
+            factors, visits = (bound["left"], bound["s"], bound["right"]), itertools.count()
+
+            def is_given(x: Value, visits: Iterator[int] = visits) -> bool:
+                return bool(self.source(x, "v") or self.source(x, "w")) or next(visits) > _MOST_SORTING_OPS
+
+            sorting = Block((), tuple(backward_slice(factors, self.definitions, is_given)), factors)
+            given = {name: x for x in sorting.captures for name in "vw" if self.source(x, name)}
+            if len(given) == len(sorting.captures) == 2:
+                syevd, other = (self.source(x, name) for name, x in given.items())
+                is_one = syevd is not None and syevd is other and syevd.name == ROUTINE + "syevd"
+                if syevd and is_one and gives_svd(sorting.replace(args=(given["v"], given["w"]))):
+                    return syevd, bound
+        return None
 
     def match(self, op: Op, pattern: Node, routine: str, names: str) -> tuple[Op, Bindings] | None:
         """A match in which these names are the results, so named, of one op of the routine."""

@@ -2,13 +2,22 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from hlocall._ir import Op
+from hlocall._ir import Block, Op, Trait
+from hlocall._jax import compat
 from hlocall._jax.custom_jvp import custom_jvp
+from hlocall._jax.sealed_jaxpr import tracing
 from hlocall._linalg.matrices import Found, adjoint, diagonal, failed, hermitian, product, routine
+from hlocall._ops import evaluate
 from hlocall._ops.custom_derivatives import differentiate_as, undifferentiable, with_derivative_of
+
+_SORTING = {
+    f"stablehlo.{name}" for name in "abs complex convert gather imag multiply negate real select sign sort".split()
+}
 
 
 @routine("syevd", "lower")
@@ -50,12 +59,39 @@ def _pseudoinverse_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Arra
     return p, outside - product(product(p, da), p)
 
 
-@routine("pinv")
+def gives_svd(sorting: Block) -> bool:
+    """Whether a block from eigenvectors and eigenvalues gives the transposed factors of an SVD, last to first.
+
+    It may only move, sort and change the signs of elements, so one trial with distinct values of both signs shows that.
+    """
+    v, w = (x.type for x in sorting.args)
+    arithmetic = {op.name for op in sorting.walk() if op.results[0].is_floating and not op.has(Trait.MOVES_ELEMENTS)}
+    if not _SORTING.issuperset(arithmetic) or [x.type for x in sorting.results] != [v, w, v]:
+        return False
+    rng = np.random.default_rng(0)
+    real, imaginary = rng.standard_normal((2, *v.shape))
+    vectors = np.linalg.qr(real + 1j * imaginary if v.kind == "c" else real)[0]
+    values = np.broadcast_to(np.arange(w.shape[-1]) - 0.3 * w.shape[-1] + 0.01, w.shape)
+    with tracing(True), compat.eval_context(), jax.default_device("cpu"):
+        trial = jax.jit(functools.partial(evaluate, sorting))([vectors.astype(v.dtype), values.astype(w.dtype)])
+    left, s, right = map(np.asarray, trial)
+    matrix = (vectors * values[..., None, :]) @ vectors.conj().mT
+    is_close = functools.partial(np.allclose, rtol=0, atol=1e-4 * w.shape[-1])
+    return (
+        is_close(s, -np.sort(-abs(values)))
+        and is_close(right.conj().mT @ right, np.eye(w.shape[-1]))
+        and is_close((right.mT * s[..., None, :]) @ left.mT, matrix)
+    )
+
+
+@routine("pinv", "lower")
 def pinv(op: Op, conjugate: Array, p: Array, s: Array, is_kept: Array) -> Found:
     """The formula is exact only if the singular values that were dropped are zero but for rounding.
 
-    For a matrix that lost larger ones, `p` is a truncated SVD, and has the derivative of its factors.
+    For a matrix that lost larger ones, `p` is a truncated SVD, and has the derivative of its factors. With `lower`,
+    the matrix is Hermitian, and is read from one triangle.
     """
+    conjugate = hermitian(conjugate, op["lower"]) if "lower" in op.attributes else conjugate
 
     def derivative(a: Array, p: Array, s: Array, is_kept: Array) -> Array:
         rounding = 10 * max(a.shape[-2:]) * jnp.finfo(s.dtype).eps * s[..., :1]  # As in `jnp.linalg.pinv`.

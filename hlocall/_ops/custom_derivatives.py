@@ -5,14 +5,20 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
-from hlocall._errors import UnsupportedError
+from hlocall._errors import Hint, UnsupportedError
 from hlocall._ir import Origin
 from hlocall._jax import compat
 from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.utils import marked, merge_lists, unmarked
+
+ACCEPT_OPS = Hint(
+    "To accept the gradient of the ops, which may not be the producer's, pass vjp=False.",
+    "To accept the gradient of the ops, which may not be the producer's, pass --no-vjp.",
+)
 
 
 def differentiate_as(forward: Callable[..., Any], substitute: Callable[..., Any], *args: Any) -> Any:
@@ -54,6 +60,22 @@ def with_slopes(forward: Callable[..., Any], *slopes: Callable[..., Any] | None)
 
     function.defjvp(jvp, symbolic_zeros=True)
     return function
+
+
+def slopes_of(function: Callable[..., Any], count: int) -> list[Callable[..., Any]]:
+    """For `with_slopes`: the slopes of an elementwise function of JAX's in each of its `count` operands.
+
+    Each order is derived from the function itself, so JAX's own rules inside it hold in a loop as ours do.
+    """
+
+    def slope(position: int, result: Any, *operands: Any) -> Any:
+        def partial(*xs: Any) -> Any:
+            x = xs[position]
+            return jax.jvp(lambda x: function(*xs[:position], x, *xs[position + 1 :]), [x], [jnp.ones_like(x)])[1]
+
+        return with_slopes(partial, *slopes_of(partial, count))(*operands)
+
+    return [functools.partial(slope, position) for position in range(count)]
 
 
 def with_derivative_of(value: Any, other: Any) -> Any:

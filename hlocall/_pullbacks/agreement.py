@@ -13,11 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from hlocall._ir import Block, Value
-from hlocall._ir.dataflow import Dataflow
+from hlocall._ir.dataflow import Dataflow, is_linear
 from hlocall._jax import compat
 from hlocall._jax.utils import floating_vjp, is_floating, marked, merge_lists, unmarked
 from hlocall._ops import evaluate
-from hlocall._pullbacks.cotangents import is_linear
 
 # The intervals of the floats. The first points suit logarithms and deep networks, and the later ones seek branches.
 _INTERVALS = [(0.1, 0.9), (-0.1, 0.1), (-1, 1), (0, 0.02), (1, 3), *[(-1, 1), (-4, 4), (-10, 10)] * 3]

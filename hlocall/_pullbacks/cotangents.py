@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 from hlocall._ir import Block, Builder, Op, Trait, Value, backward_slice, remove_dead_code, rewrite, substitute
-from hlocall._ir.dataflow import Dataflow
-
-_LINEAR_IN_ONE = {"stablehlo.divide": 0, "stablehlo.triangular_solve": 1}  # In the operand at this position.
+from hlocall._ir.dataflow import LINEAR_IN_ONE
 
 
 def split_at_cotangents(joint: Block, inputs: int, values: int) -> tuple[Block, Block]:
@@ -24,22 +22,6 @@ def split_at_cotangents(joint: Block, inputs: int, values: int) -> tuple[Block, 
     )
     forward = remove_dead_code(Block(joint.args[:inputs], joint.ops, joint.results[:values] + backward.captures))
     return forward, backward.replace(args=joint.args[:inputs] + backward.captures + joint.args[inputs:])
-
-
-def is_linear(block: Block, cotangents: Sequence[Value]) -> bool:
-    """Whether every op that a cotangent reaches is linear in it. Only then is the ops' derivative the transpose.
-
-    A solver in a pullback is not: its steps, and when it stops, depend on the cotangent.
-    """
-    reached = Dataflow(block).forward(cotangents)
-
-    def is_linear_op(op: Op) -> bool:
-        positions = [i for i, x in enumerate(op.operands) if x in reached]
-        if not positions or op.has(Trait.LINEAR) or op.has(Trait.MOVES_ELEMENTS) or op.has(Trait.CONTROL_FLOW):
-            return True
-        return len(positions) == 1 and (op.has(Trait.BILINEAR) or _LINEAR_IN_ONE.get(op.name) == positions[0])
-
-    return all(map(is_linear_op, block.walk())) and all(x.is_floating for x in reached)
 
 
 def with_zeros(block: Block, cotangents: Sequence[Value]) -> Block:
@@ -63,7 +45,7 @@ def with_zeros(block: Block, cotangents: Sequence[Value]) -> Block:
         )
         is_linear_op = (op.has(Trait.LINEAR) or op.has(Trait.MOVES_ELEMENTS)) and only_adds
         is_product = op.has(Trait.BILINEAR) or (
-            op.name in _LINEAR_IN_ONE and op.operands[_LINEAR_IN_ONE[op.name]] in zeros
+            op.name in LINEAR_IN_ONE and op.operands[LINEAR_IN_ONE[op.name]] in zeros
         )
         if is_product or (is_linear_op and all(is_zero(x) for x in op.operands if x.is_floating)):
             zeros.update({x: Value.full(x.type, 0) for x in op.results})

@@ -16,13 +16,13 @@ from jax.custom_derivatives import SymbolicZero
 
 from hlocall._errors import UnsupportedError
 from hlocall._ir import Block, Builder, Op, Value, dependent_slice
+from hlocall._ir.dataflow import is_linear
 from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.utils import marked
 from hlocall._ops import Region, expansion, rule
 from hlocall._ops.custom_derivatives import differentiate_as, zero_tangent
 from hlocall._ops.linear_map import from_transpose
 from hlocall._pullbacks import forward_mode
-from hlocall._pullbacks.cotangents import is_linear
 
 
 @expansion("@hlocall.cotangent")

@@ -10,27 +10,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from hlocall._errors import Hint, UnsupportedError
+from hlocall._errors import UnsupportedError
 from hlocall._ir import Block, Function, Op, Origin, Trait, Type, Value
+from hlocall._ir.dataflow import is_linear
 from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.utils import is_floating, marked, merge_lists, unmarked
 from hlocall._ops import evaluate
 from hlocall._ops.callbacks import nan_if
-from hlocall._ops.custom_derivatives import differentiate_as, symbolic_jvp, zero_tangent
+from hlocall._ops.custom_derivatives import ACCEPT_OPS, differentiate_as, symbolic_jvp, zero_tangent
 from hlocall._ops.linear_map import Map, from_transpose
 from hlocall._pullbacks import forward_mode
 from hlocall._pullbacks.agreement import agrees_with_ops
-from hlocall._pullbacks.cotangents import is_linear, split_at_cotangents, with_zeros
+from hlocall._pullbacks.cotangents import split_at_cotangents, with_zeros
 from hlocall._pullbacks.signature import check_fit, floating_part, placeholders
 from hlocall._tuning import share_work
 
 FindPullback = Callable[[], "Pullback | Unusable"]  # It is called only once a derivative is wanted.
 Raised = Callable[..., list[Array]]
-
-ACCEPT_OPS = Hint(
-    "To accept the gradient of the ops, which may not be the producer's, pass vjp=False.",
-    "To accept the gradient of the ops, which may not be the producer's, pass --no-vjp.",
-)
 
 
 class Passes(NamedTuple):

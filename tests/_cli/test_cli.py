@@ -509,7 +509,7 @@ def straight_through(x):
 @pytest.mark.filterwarnings("always::UserWarning")
 @pytest.mark.parametrize(
     ("recorded", "options", "source", "slope"),
-    [(True, "", "recorded", 1), (False, "--vjp p", "given", 3), (True, "--no-vjp", "ops", 0), (False, "", "ops", 0)],
+    [(True, "", "recorded", 1), (False, "--vjp p", "given", 3), (True, "--no-vjp", "ops", 0), (False, "", "ops", None)],
 )
 def test_every_command_knows_where_the_gradient_comes_from(hlocall, recorded, options, source, slope):
     exported = jax.export.export(jax.jit(straight_through))(X).serialize(vjp_order=int(recorded))
@@ -519,9 +519,11 @@ def test_every_command_knows_where_the_gradient_comes_from(hlocall, recorded, op
     assert (report["gradient"], len(report["doubts"])) == (source, source == "ops")
     for command in "grad m -o g", "check m":
         status, out, err = hlocall(f"{command} {options}")
-        assert (status, err.count("as --vjp, or accept the gradient of the ops with --no-vjp")) == (0, is_in_doubt)
+        assert (status, err.count("as --vjp, or accept the gradient of the ops with --no-vjp")) == (is_in_doubt,) * 2
     assert ("For 1 it differs" in out) == (source != "ops")
-    assert_close(hlo_call(pathlib.Path("g"), X, np.ones_like(X)), np.full(4, slope))
+    assert pathlib.Path("g").exists() != is_in_doubt
+    if not is_in_doubt:
+        assert_close(hlo_call(pathlib.Path("g"), X, np.ones_like(X)), np.full(4, slope))
 
 
 def test_check_keeps_a_callback_from_xla_and_still_checks_the_gradient(hlocall):

@@ -7,7 +7,7 @@ import pathlib
 import jax.numpy as jnp
 import numpy as np
 
-from hlocall._derivatives import erfc, fingerprints, jax_functions
+from hlocall._derivatives import erfc, fingerprints, inline_functions, jax_functions
 from hlocall._ir import Type
 
 found = fingerprints.STORED | erfc.installed_expansions()
@@ -21,5 +21,8 @@ for name, function in jax_functions.FUNCTIONS.items():
         for dtypes in lists:
             types = tuple(Type((2,), np.dtype(x)) for x in dtypes)
             found |= dict(jax_functions.installed([name], types, dtype))
+for name in "betainc", "igamma", "igammac":
+    for dtype in map(np.dtype, (np.float32, np.float64)):
+        found |= dict.fromkeys(inline_functions.installed(name, dtype), name)
 text = json.dumps(dict(sorted(found.items(), key=lambda item: item[::-1])), indent=0)
 pathlib.Path(fingerprints.__file__).with_suffix(".json").write_text(text + "\n")

@@ -1,4 +1,4 @@
-"""Differentiating a module warns once if it shows a sign of a lost rule, and never otherwise."""
+"""Differentiating a module that shows a sign of a lost rule is an error or gives one warning. No other does either."""
 
 import warnings
 
@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import normal, text_of
+from helpers import assert_close, normal, text_of
 from jax import lax
 
-from hlocall import load
+from hlocall import HloCallError, load
 
 X, W = np.float32([0.3, 1.2, 0.7]), normal(3, 3)
 
@@ -63,6 +63,7 @@ ORDINARY = {
     "largest": lambda x: x[jnp.argmax(x)] + jnp.sort(x) + lax.top_k(x, 2)[0].sum(),
     "interpolation": lambda x: jnp.interp(x, jnp.arange(3.0), W[0]),
     "double words": two_sum,
+    "a test for infinity": lambda x: jnp.where(x - x == 0, x, 0),
     "a clock of its own": lambda x: lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 0.3, jnp.sin(s[1])), (0.0, x))[
         1
     ],
@@ -85,13 +86,32 @@ def trace_gradient(module, *others):
 
 
 @pytest.mark.parametrize("name", SIGNS)
-def test_a_sign_gives_one_warning_with_its_line_and_only_for_a_derivative(name):
+def test_a_sign_is_reported_with_its_line_and_only_for_a_derivative(name):
     f, op = SIGNS[name]
     text = text_of(f, X)
     assert warned(lambda: (jax.eval_shape(load(text), X), trace_gradient(load(text, vjp=False)))) == []
-    (message,) = warned(lambda: trace_gradient(load(text)))
+    if op in ("while", "add", "subtract"):
+        with pytest.raises(HloCallError, match="vjp=False") as raised:
+            trace_gradient(load(text))
+        message = str(raised.value)
+    else:
+        (message,) = warned(lambda: trace_gradient(load(text)))
     line = int(message.partition(f"stablehlo.{op} (line ")[2].partition(")")[0])
     assert f"stablehlo.{op}" in text.splitlines()[line - 1] and "vjp=" in message
+
+
+def from_julia(f):
+    return load(text_of(f, X).replace("module @jit_", "module @reactant_"), layout="col")
+
+
+def test_the_iterations_of_a_loop_from_julia_are_differentiated_with_a_warning():
+    with pytest.warns(UserWarning, match="comparison of floats"):
+        assert_close(jax.grad(lambda x: from_julia(newton)(x).sum())(X), 0.5 / np.sqrt(X), 1e-3)
+
+
+def test_a_warning_does_not_hide_an_error():
+    with pytest.raises(HloCallError, match="straight-through"):
+        trace_gradient(from_julia(lambda x: newton(x + lax.stop_gradient(jnp.round(x) - x))))
 
 
 @pytest.mark.parametrize("name", ORDINARY)

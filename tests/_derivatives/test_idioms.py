@@ -198,7 +198,7 @@ def test_lowering_of_a_called_function_restores_its_stop_gradient():
         return x + lax.stop_gradient(jnp.round(x) - x)
 
     text = text_of(lambda x: straight_through(x).sum(), MODERATE)
-    assert_close(jax.grad(lambda x: hlo_call(text, x))(MODERATE), np.zeros(9))
+    assert_close(jax.grad(lambda x: hlo_call(text, x, vjp=False))(MODERATE), np.zeros(9))
     assert_close(
         jax.grad(lambda x: hlo_call(text, x, lowerings={"@straight_through": straight_through}))(MODERATE), np.ones(9)
     )

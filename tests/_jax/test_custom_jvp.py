@@ -69,6 +69,12 @@ def test_a_module_has_its_second_derivative_in_its_own_loop_and_in_the_callers(n
     assert_close(jax.jit(jax.hessian(repeated(hlocall.load(text_of(step, T)))))(T), want, 1e-3)
 
 
+def test_a_rule_of_jaxs_own_inside_a_library_function_holds_too():
+    module, zero = hlocall.load(text_of(jnp.sinc, T)), np.float32(0)
+    in_loop = lambda t: lax.fori_loop(0, 2, lambda _, x: module(x * t) * x, np.float32(1))
+    assert_close(jax.jit(jax.hessian(in_loop))(zero), -2 * np.pi**2 / 3)
+
+
 def test_relu_keeps_its_slope_at_zero():
     assert slope_of_the_value(repeated(hlocall.load(text_of(lambda x: jnp.maximum(x - T, 0) + 1, T))))(T) == 0
 

@@ -72,7 +72,7 @@ def everything(w, x):
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_gradient_that_another_device_gets_is_right(platform):
     """The text is run here, against the gradient of native JAX. A kernel that only a CPU has would be named in it."""
-    text = text_of(gradients(load(text_of(everything, W, X))), W, X, platform=platform)
+    text = text_of(gradients(load(text_of(everything, W, X), vjp=False)), W, X, platform=platform)
     assert not re.findall(r"custom_call @(?:lapack|\w*cpu|\w*callback)", text)
     want = jax.jacfwd(lambda w, x: jnp.sum(everything(w, x) ** 2), (0, 1))(W, X)
     assert_close(tuple(hlo_call(text, W, X)), want, 1e-3, 1e-3)

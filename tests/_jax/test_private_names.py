@@ -45,7 +45,9 @@ def test_a_plain_module_runs_without_them(without_private_names):
 
 
 def test_a_feature_that_needs_one_names_it(without_private_names):
-    module = hlocall.load(text_of(lambda x: jax.lax.while_loop(lambda x: x.sum() < 77, lambda x: 2 * x, x), X))
+    module = hlocall.load(
+        text_of(lambda x: jax.lax.while_loop(lambda x: x.sum() < 77, lambda x: 2 * x, x), X), vjp=False
+    )
     assert module(X).tolist() == [32, 64]
     with pytest.raises(hlocall.HloCallError, match=r"jax\._src.*jvp_jaxpr.*older JAX"):
         jax.jvp(module, [X], [X])

@@ -189,7 +189,7 @@ def test_loop_that_reaches_its_most_trips_has_the_gradient_of_them_all(most):
         return lax.while_loop(lambda s: (s[0] < most) & (s[1] < 1000), lambda s: (s[0] + 1, s[1] + step), (0, step))[1]
 
     text = text_of(f, np.float32(1))
-    assert jax.grad(lambda step: hlo_call(text, step))(np.float32(1)) == most + 1
+    assert jax.grad(lambda step: hlo_call(text, step, vjp=False))(np.float32(1)) == most + 1
 
 
 def test_data_dependent_loops_nested_past_the_limit_run_but_refuse_a_derivative():
@@ -199,4 +199,4 @@ def test_data_dependent_loops_nested_past_the_limit_run_but_refuse_a_derivative(
     text = text_of(f, np.float32(0))
     assert hlo_call(text, np.float32(0)) == 1
     with pytest.raises(HloCallError, match="nest more than 4 deep"):
-        jax.grad(lambda x: hlo_call(text, x))(np.float32(0))
+        jax.grad(lambda x: hlo_call(text, x, vjp=False))(np.float32(0))

@@ -39,7 +39,7 @@ class Subject:
 
     def __init__(self, case):
         self.case, self.args = case, [np.asarray(x) for x in case.args]
-        self.module = hlocall.load(case.text)
+        self.module = hlocall.load(case.text, vjp=False)  # A generated program may well subtract a value from itself.
         self.reference = case.reference or self.compiled(case.text)
         self.want = self.reference(*self.args)
         self.moving = [i for i, x in enumerate(self.args) if is_inexact(x)]
@@ -235,7 +235,7 @@ def gradient_equals_finite_differences(subject, rng):
 
 
 def twin_has_the_same_gradient(subject, rng):
-    (w,), twin = directions(subject.want[:1], rng), hlocall.load(subject.case.twin)
+    (w,), twin = directions(subject.want[:1], rng), hlocall.load(subject.case.twin, vjp=False)
     gradient = lambda f, args: jax.grad(lambda args: (jax.tree.leaves(f(*args))[0] * w).sum())(args)
     own, other = subject.beside_value(lambda args: (gradient(subject, args), gradient(twin, args)))
     assert np.isfinite(own).all()

@@ -1,0 +1,77 @@
+"""Find the incomplete gamma and beta functions, which JAX writes in line with their loops, and under no name.
+
+A few ops that only such a function has tell where one may be, and what its operands are. The ops around them must then
+be, op for op, what a release of JAX writes for that function.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax import lax
+
+from hlocall._derivatives.fingerprints import STORED, fingerprints_in_line
+from hlocall._ir import Block, Builder, Op, Value, backward_slice, substitute
+from hlocall._ir.patterns import comparison, matches, node
+from hlocall._linking import link
+from hlocall._reading import read
+
+add, divide, log, multiply, subtract = map(node, "add divide log multiply subtract".split())
+# A pattern, the names in it of the function's operands, and the functions that hold it.
+_MARKS = [
+    (subtract(subtract(multiply("a", log("x")), "x"), "log_gamma"), "ax", ("igamma", "igammac")),
+    (comparison("LT")("x", divide(add("a", "one"), add(add("a", "b"), "two"))), "abx", ("betainc",)),
+]
+_REACH = 600  # No op of a function is further from its mark than this.
+
+
+def find_inline_functions(block: Block) -> dict[Value, tuple[str, tuple[Value, ...]]]:
+    """For each value that is the result of such a function, the function's name and its operands."""
+    if not any(op.name == "stablehlo.while" for op in block.ops):
+        return {}
+    found = {}
+    for i, operands, names in _marks(block):
+        values = fingerprints_in_line(operands, block.ops[max(0, i - _REACH) : i + _REACH])
+        known = {own: STORED[own] for own in values.values() if STORED.get(own) in names}
+        known = known or {own: name for name in names for own in installed(name, operands[0].type.dtype)}
+        found |= {x: (known[own], operands) for x, own in values.items() if own in known}
+    return found
+
+
+def as_callee(result: Value, operands: tuple[Value, ...], block: Block) -> Block:
+    """A copy of the ops from the operands to the result."""
+    ops = backward_slice([result], block.definitions, operands.__contains__)
+    copies = {x: Value(x.type) for x in (*operands, *(x for op in ops for x in op.results))}
+    return substitute(Block(operands, tuple(ops), (result,)), lambda x: copies.get(x, x))
+
+
+def _marks(block: Block) -> Iterator[tuple[int, tuple[Value, ...], tuple[str, ...]]]:
+    builder = Builder()
+    builder.definitions.update({x: op for x, op in block.definitions.items() if _is_plain(op)})
+    for i, op in enumerate(block.ops):
+        for pattern, roles, names in _MARKS:
+            for bound in matches(builder, pattern, op.results[0]) if op.name == pattern.name else ():
+                operands = tuple(bound[role] for role in roles)
+                if len(set(operands)) == len(operands) and operands[0].type.kind == "f":
+                    yield i, operands, names
+
+
+def _is_plain(op: Op) -> bool:
+    """A mark is matched as it was written, and not through a change of axes."""
+    return op.name.removeprefix("stablehlo.") in "add compare divide log multiply subtract".split()
+
+
+@functools.cache
+def installed(name: str, dtype: np.dtype) -> set[str]:
+    """The fingerprints of what the installed JAX writes for a function, of scalars and of arrays."""
+    found, count = set(), 3 if name == "betainc" else 2
+    for x64 in {True, dtype.itemsize == 8}:
+        for platform, shape in ((platform, shape) for platform in ("cpu", "cuda", "tpu") for shape in ((), (2,))):
+            with jax.enable_x64(x64), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+                args, jitted = [jax.ShapeDtypeStruct(shape, dtype)] * count, jax.jit(getattr(lax, name))
+                text = jitted.trace(*args).lower(lowering_platforms=(platform,)).as_text()
+                exported = jax.export.export(jitted, platforms=[platform])(*args)  # This has CHLO's ops written out.
+            for body in (link(read(x), "main", {}).body for x in {text, exported.mlir_module()}):
+                found.add(fingerprints_in_line(body.args, body.ops)[body.results[0]])
+    return found
