@@ -68,16 +68,27 @@ def peers(session):
     session.run("python", "benchmarks/speed.py", *session.posargs)
 
 
+@nox.session(default=False)
+@nox.parametrize(
+    "python,packages",
+    [("3.11", ["torch==2.9.*", "jax==0.10.0"]), ("3.13", ["torch", "jax"])],
+    ids=["oldest", "newest"],
+)
+def pytorch(session, packages):
+    """The tests of `from_torch`, on the oldest PyTorch that it supports and on the newest."""
+    session.install("-e", ".[torch]", "expecttest", "hypothesis", "pytest", "transformers", *packages)
+    session.run("pytest", "-q", "tests/_torch", *session.posargs)
+
+
 @nox.session(default=False, python="3.11", venv_backend="venv")
-def pytorch(session):
-    """The tests of `from_torch`, and the notebooks with their install cells."""
+def notebooks(session):
+    """The notebooks with their install cells, and the manual's pages that need PyTorch."""
     session.env["PIP_COMPILE"] = "0"  # Compiling all of PyTorch to bytecode takes longer than the tests do.
     session.install(TORCH)
-    session.install("ipykernel", "jax", "nbconvert", "pytest")
+    session.install("expecttest", "hypothesis", "ipykernel", "jax", "nbconvert", "pytest")
     paths = sorted(glob.glob("notebooks/*.ipynb"))
     options = ["--to", "notebook", "--execute", "--output-dir", session.create_tmp()]
     session.run("jupyter", "nbconvert", *options, *paths, env={"HLOCALL_SOURCE": os.getcwd(), "HLOCALL_STEPS": "4"})
-    session.run("pytest", "-q", "tests/_torch")
     session.run("pytest", "-q", "tests/test_docs.py", "-k", "torch or scale or extending or README")
 
 

@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 from torch._library.custom_ops import OPDEFS
 
@@ -95,8 +94,7 @@ def has_own_rule(node: Any) -> bool:
     function = node._forward_cls
     if function.__name__.startswith(_CUSTOM_OP):
         return all(has_backward(op) for op in list(OPDEFS.values()) if _generated_name(op) == function.__name__)
-    is_control_flow = function.__module__.startswith("torch._higher_order_ops")
-    return not is_control_flow and function is not torch.utils.checkpoint.CheckpointFunction
+    return not function.__module__.startswith(("torch._higher_order_ops", "torch.utils.checkpoint"))
 
 
 def has_backward(definition: Any) -> bool:
