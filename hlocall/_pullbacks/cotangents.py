@@ -1,9 +1,6 @@
-"""What a pullback's ops do with its cotangents."""
+"""Splits a function and its pullback into the work before the cotangents are known, and the work after."""
 
-from collections.abc import Sequence
-
-from hlocall._ir import Block, Builder, Op, Trait, Value, backward_slice, remove_dead_code, rewrite, substitute
-from hlocall._ir.dataflow import LINEAR_IN_ONE
+from hlocall._ir import Block, backward_slice, remove_dead_code
 
 
 def split_at_cotangents(joint: Block, inputs: int, values: int) -> tuple[Block, Block]:
@@ -22,35 +19,3 @@ def split_at_cotangents(joint: Block, inputs: int, values: int) -> tuple[Block, 
     )
     forward = remove_dead_code(Block(joint.args[:inputs], joint.ops, joint.results[:values] + backward.captures))
     return forward, backward.replace(args=joint.args[:inputs] + backward.captures + joint.args[inputs:])
-
-
-def with_zeros(block: Block, cotangents: Sequence[Value]) -> Block:
-    """The block without these arguments, which are zero, and without the linear work on them outside loops.
-
-    That work might make a NaN of zero times an infinite slope, where a result that nothing uses should add nothing.
-    """
-    zeros = {x: Value.full(x.type, 0) for x in cotangents}
-
-    def is_zero(x: Value) -> bool:
-        return x in zeros or (x.splat is not None and x.splat == 0)
-
-    def drop(builder: Builder, op: Op) -> list[Op] | None:
-        if zeros.keys().isdisjoint(op.operands) or not all(x.is_floating for x in op.results):
-            return None
-        # A region might make something of zeros, unless it only adds.
-        only_adds = all(
-            inner.name == "stablehlo.add" and set(inner.operands) <= set(region.args)
-            for region in op.regions
-            for inner in region.ops
-        )
-        is_linear_op = (op.has(Trait.LINEAR) or op.has(Trait.MOVES_ELEMENTS)) and only_adds
-        is_product = op.has(Trait.BILINEAR) or (
-            op.name in LINEAR_IN_ONE and op.operands[LINEAR_IN_ONE[op.name]] in zeros
-        )
-        if is_product or (is_linear_op and all(is_zero(x) for x in op.operands if x.is_floating)):
-            zeros.update({x: Value.full(x.type, 0) for x in op.results})
-            return []
-        return None
-
-    rest = rewrite(block, drop).replace(args=tuple(x for x in block.args if x not in cotangents))
-    return remove_dead_code(substitute(rest, lambda x: zeros.get(x, x)))

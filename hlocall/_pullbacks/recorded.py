@@ -21,8 +21,9 @@ from hlocall._ops.custom_derivatives import ACCEPT_OPS, differentiate_as, symbol
 from hlocall._ops.linear_map import Map, from_transpose
 from hlocall._pullbacks import forward_mode
 from hlocall._pullbacks.agreement import agrees_with_ops
-from hlocall._pullbacks.cotangents import split_at_cotangents, with_zeros
+from hlocall._pullbacks.cotangents import split_at_cotangents
 from hlocall._pullbacks.signature import check_fit, floating_part, placeholders
+from hlocall._pullbacks.zero_cotangents import with_zeros
 from hlocall._tuning import share_work
 
 FindPullback = Callable[[], "Pullback | Unusable"]  # It is called only once a derivative is wanted.

@@ -168,9 +168,23 @@ def test_dynamic_sizes_and_columns():
         assert_close(gradient(load(source, layout="col"), x.T), gradient(f, x).T)
 
 
-def test_a_result_that_is_not_used_adds_no_nan():
-    f, x = lambda x: (held(x), jnp.sqrt(x).sum() * x), np.float32([0, 1, 4])
-    assert_close(gradient(lambda x: load(saved(f, x, order=1))(x)[0], x), gradient(held, x))
+def two_results(x):
+    return held(x), jnp.sqrt(x).sum() * x
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        two_results,
+        lambda x: lax.cond(x[1] > 0, two_results, lambda x: (x, x), x),
+        lambda x: lax.scan(lambda h, _: two_results(h), x, length=2),
+        lambda x: lax.fori_loop(0, 2, lambda _, c: (held(c[0]), jnp.sqrt(c[1]) * c[0]), (x, x)),
+    ],
+    ids=["plain", "branch", "stacked", "carried"],
+)
+def test_a_result_that_is_not_used_adds_no_nan(f):
+    x = np.float32([0, 1, 2])
+    assert_close(gradient(lambda x: load(saved(f, x, order=1))(x)[0], x), gradient(lambda x: f(x)[0], x))
 
 
 def test_64_bits_inside_a_pullback_need_no_switch():
