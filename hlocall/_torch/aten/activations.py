@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hlocall._torch.aten.arrays import axes_of, elementwise, narrow, operands, total, where
+from hlocall._torch.aten.arrays import axes_of, elementwise, elementwise_rules, narrow, operands, total, where
 from hlocall._torch.aten.dtypes import convert, widened
 from hlocall._torch.aten.markers import special_function
 from hlocall._torch.aten.registry import Out, rule
@@ -41,15 +41,16 @@ def hardsigmoid(x: Array) -> Array:
     return where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6))
 
 
-for _names, _function in {
-    "silu": lambda x: x * lax.logistic(x),
-    "mish": lambda x: x * lax.tanh(jnp.logaddexp(x, 0)),
-    "celu": lambda x, alpha: elu(x, alpha, jnp.ones_like(x), 1 / alpha),
-    "leaky_relu _prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
-    "hardswish": lambda x: x * hardsigmoid(x),
-    "softshrink": lambda x, bound: where(jnp.abs(x) <= bound, 0, where(x > 0, x - bound, x + bound)),
-}.items():
-    elementwise(_names)(_function)
+elementwise_rules(
+    {
+        "silu": lambda x: x * lax.logistic(x),
+        "mish": lambda x: x * lax.tanh(jnp.logaddexp(x, 0)),
+        "celu": lambda x, alpha: elu(x, alpha, jnp.ones_like(x), 1 / alpha),
+        "leaky_relu _prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
+        "hardswish": lambda x: x * hardsigmoid(x),
+        "softshrink": lambda x, bound: where(jnp.abs(x) <= bound, 0, where(x > 0, x - bound, x + bound)),
+    }
+)
 
 
 @rule("threshold")

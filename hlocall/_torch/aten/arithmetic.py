@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
-from hlocall._torch.aten.arrays import elementwise, operands, stop_gradient_where, where
+from hlocall._torch.aten.arrays import elementwise, elementwise_rules, operands, stop_gradient_where, where
 from hlocall._torch.aten.dtypes import (
     BOOL,
     common_type,
@@ -118,9 +119,14 @@ def power(out: Out, base: Any, exponent: Any) -> Array:
     return where((y < 0) & (jnp.abs(x) != 1), 0, result)
 
 
+rule("square")(lambda out, x: power(out, x, 2))
+
+
 @rule("abs")
 def absolute(out: Out, x: Array) -> Array:
     """`lax.abs` has the slope 1 at zero, and PyTorch's has 0."""
+    if is_complex(x):
+        return lax.abs(stop_gradient_where(x == 0, x))
     return with_gradient_of(lax.abs(x), x * sign(x)) if is_floating(x) else jnp.abs(x)
 
 
@@ -165,29 +171,30 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
     return where(jnp.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
 
 
-for _names, _function in {
-    "floor": jnp.floor,
-    "ceil": jnp.ceil,
-    "trunc": jnp.trunc,
-    "frac": lambda x: x - jnp.trunc(x),
-    "reciprocal": lambda x: 1 / x,
-    "addcmul": lambda x, a, b, value: x + convert(value, x.dtype) * a * b,
-    "addcdiv": lambda x, a, b, value: x + convert(value, x.dtype) * a / b,
-    "bitwise_not": jnp.invert,
-    "bitwise_and __and__": jnp.bitwise_and,
-    "bitwise_or __or__": jnp.bitwise_or,
-    "bitwise_xor __xor__": jnp.bitwise_xor,
-    "bitwise_left_shift __lshift__": jnp.left_shift,
-    "bitwise_right_shift __rshift__": jnp.right_shift,
-    "gcd": jnp.gcd,
-    "lcm": jnp.lcm,
-    "logical_not": jnp.logical_not,
-    "logical_and": jnp.logical_and,
-    "logical_or": jnp.logical_or,
-    "logical_xor": jnp.logical_xor,
-    "_conj _conj_physical conj_physical": jnp.conj,
-}.items():
-    elementwise(_names)(_function)
+elementwise_rules(
+    {
+        "floor": jnp.floor,
+        "ceil": jnp.ceil,
+        "trunc": jnp.trunc,
+        "frac": lambda x: x - jnp.trunc(x),
+        "reciprocal": lambda x: 1 / x,
+        "addcmul": lambda x, a, b, value: x + convert(value, x.dtype) * a * b,
+        "addcdiv": lambda x, a, b, value: x + convert(value, x.dtype) * a / b,
+        "bitwise_not": jnp.invert,
+        "bitwise_and __and__": jnp.bitwise_and,
+        "bitwise_or __or__": jnp.bitwise_or,
+        "bitwise_xor __xor__": jnp.bitwise_xor,
+        "bitwise_left_shift __lshift__": jnp.left_shift,
+        "bitwise_right_shift __rshift__": jnp.right_shift,
+        "gcd": jnp.gcd,
+        "lcm": jnp.lcm,
+        "logical_not": jnp.logical_not,
+        "logical_and": jnp.logical_and,
+        "logical_or": jnp.logical_or,
+        "logical_xor": jnp.logical_xor,
+        "_conj _conj_physical conj_physical": jnp.conj,
+    }
+)
 
 
 def _compare(compare: Callable[[Array, Array], Array], out: Out, a: Any, b: Any) -> Array:
@@ -228,7 +235,8 @@ def angle(out: Out, x: Array) -> Array:
     if is_complex(x):
         return atan2(x.imag, x.real)
     x = widened(convert(stop_gradient(x), out.dtype))
-    return where(x != x, x, convert(x < 0, x.dtype) * math.pi)
+    of_negative_zero = torch.tensor(-0.0, device="cpu").angle().item()  # Releases of PyTorch differ.
+    return where(x != x, x, convert(jnp.signbit(x) if of_negative_zero else x < 0, x.dtype) * math.pi)
 
 
 @elementwise("atan2")

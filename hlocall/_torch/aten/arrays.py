@@ -6,7 +6,7 @@ sizes. So where JAX finds no proof, these functions write a marker, which is che
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jax import Array, lax
 from hlocall._torch.aten.dtypes import INT32, convert, working_type
 from hlocall._torch.aten.markers import marker, stop_gradient
 from hlocall._torch.aten.registry import F, Out, Size, rule
-from hlocall._torch.aten.sizes import are_static
+from hlocall._torch.aten.sizes import are_static, non_negative
 
 Shape = Sequence[Size]
 
@@ -53,7 +53,7 @@ def full(shape: Shape, value: Any, dtype: Any) -> Array:
 
 
 def iota(shape: Shape, axis: int = 0, dtype: Any = INT32) -> Array:
-    return lax.broadcasted_iota(dtype, tuple(shape), axis % len(shape))
+    return lax.broadcasted_iota(dtype, tuple(map(non_negative, shape)), axis % len(shape))
 
 
 def along(vector: Array, axis: int, rank: int) -> Array:
@@ -66,8 +66,8 @@ def with_size(shape: Shape, axis: int, size: Size) -> tuple[Size, ...]:
 
 
 def where(condition: Array, a: Any, b: Any) -> Array:
-    """One of the two branches may be a number."""
-    dtype = (a if isinstance(a, jax.Array) else b).dtype
+    """In the type of `b`, or of `a` if `b` is a number."""
+    dtype = (b if isinstance(b, jax.Array) else a).dtype
     operands = condition, convert(a, dtype), convert(b, dtype)
     shape = broadcast_shape(*(x.shape for x in operands))
     return lax.select(*(broadcast(x, shape) for x in operands))
@@ -80,7 +80,7 @@ def stop_gradient_where(condition: Array, x: Array) -> Array:
 
 def narrow(x: Array, axis: int, start: Any, size: Size, step: int = 1) -> Array:
     """`size` elements along an axis, which must all exist. `start` is a size, or an array computed from sizes."""
-    axis %= x.ndim
+    axis, size = axis % x.ndim, non_negative(size)
     if size == 0:
         return full(with_size(x.shape, axis, 0), 0, x.dtype)
     if size == x.shape[axis]:
@@ -123,6 +123,11 @@ def elementwise(*names: str) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def elementwise_rules(table: Mapping[str, Callable[..., Array]]) -> None:
+    for names, function in table.items():
+        elementwise(names)(function)
 
 
 def _on_operands(function: Callable[..., Array], out: Out, *args: Any, **options: Any) -> Array:

@@ -1,5 +1,6 @@
 """Convolutions, in PyTorch's layouts."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,18 @@ def convolution(out: Out, x: Array, kernel: Array, bias: Array | None, *options:
     else:
         y = lax.conv_general_dilated(x, kernel, stride, widths, spacing, dilation, None, groups)
     return y if bias is None else lax.add(*operands(out, y, along(bias, 1, y.ndim)))
+
+
+def _layer(rank: int, out: Out, x: Array, kernel: Array, bias: Array | None, *options: Any) -> Array:
+    """`conv2d` and its like, whose operand may lack the batch axis."""
+    stride, padding, dilation, groups = options
+    if x.ndim == rank + 1:
+        return _layer(rank, Out((1, *out.shape), out.dtype), x[None], kernel, bias, *options)
+    return convolution(out, x, kernel, bias, stride, padding, dilation, False, 0, groups)
+
+
+for _rank in 1, 2, 3:
+    rule(f"conv{_rank}d.default")(functools.partial(_layer, _rank))
 
 
 @rule("conv_tbc")

@@ -14,6 +14,7 @@ from hlocall._torch.aten.markers import stop_gradient
 from hlocall._torch.aten.registry import Out, rule
 
 rule("alias alias_copy clone _to_copy lift lift_fresh lift_fresh_copy _lazy_clone _pin_memory")(lambda out, x: x)
+rule("type_as")(lambda out, x, other: x)
 rule("prims::convert_element_type")(lambda out, x: x)
 rule("detach detach_copy")(lambda out, x: stop_gradient(x))
 rule("copy fill")(lambda out, x, source: operands(out, source)[0])
@@ -64,8 +65,8 @@ def linspace(out: Out, start: Any, end: Any, count: Any) -> Array:
 @rule("logspace")
 def logspace(out: Out, start: Any, end: Any, count: Any, base: float) -> Array:
     dtype = working_type(out.dtype) if is_inexact(out) else np.dtype(np.float64)
-    ends = (x if is_inexact(out) else convert(x, out.dtype) for x in (start, end))
-    return jnp.power(convert(base, dtype), linspace(Out(out.shape, dtype), *ends, count))
+    start, end = (x if is_inexact(out) else convert(x, out.dtype) for x in (start, end))
+    return jnp.power(convert(base, dtype), linspace(Out(out.shape, dtype), start, end, count))
 
 
 @rule("one_hot")

@@ -24,20 +24,22 @@ from hlocall._torch.aten.arrays import (
     where,
     with_size,
 )
-from hlocall._torch.aten.dtypes import INT32, convert
+from hlocall._torch.aten.dtypes import BOOL, INT32, convert
 from hlocall._torch.aten.evaluator import current_node
 from hlocall._torch.aten.places import Places, take
 from hlocall._torch.aten.registry import Out, Size, rule
-from hlocall._torch.aten.sizes import are_static
+from hlocall._torch.aten.sizes import are_static, non_negative
 
 
 @rule("view.default view_copy.default _unsafe_view _reshape_alias _reshape_copy squeeze squeeze_copy unsqueeze")
-@rule("unsqueeze_copy prims::collapse_view prims::split_dim prims::squeeze")
+@rule("unsqueeze_copy view_as reshape_as unflatten.int")
 def view(out: Out, x: Array, *args: Any) -> Array:
     return reshape(x, out.shape)
 
 
-rule("expand expand_copy")(lambda out, x, size, implicit: operands(out, x)[0] if x.size != out.size else view(out, x))
+rule("expand expand_copy expand_as broadcast_to")(
+    lambda out, x, size, implicit=False: operands(out, x)[0] if x.size != out.size else view(out, x)
+)
 rule("permute permute_copy")(lambda out, x, dims: jnp.transpose(x, dims))
 rule("transpose.int transpose_copy.int")(lambda out, x, a, b: jnp.swapaxes(x, a, b) if x.ndim else x)
 rule("t t_copy")(lambda out, x: x.T)
@@ -69,6 +71,20 @@ def slice_along(out: Out, x: Array, dim: int, start: Any, end: Any, step: Size) 
     return narrow(x, dim, _slice_start(start, x.shape[dim]), out.shape[dim], step)
 
 
+rule("narrow.default narrow_copy")(lambda out, x, dim, start, size: slice_along(out, x, dim, start, None, 1))
+
+
+@rule("diff")
+def differences(out: Out, x: Array, order: int, dim: int, before: Array | None, after: Array | None) -> Array:
+    if order:
+        x = cat(out, [part for part in (before, x, after) if part is not None], dim)
+    for _ in range(order):
+        size = non_negative(x.shape[dim] - 1)
+        earlier, later = narrow(x, dim, 0, size), narrow(x, dim, 1, size)
+        x = later != earlier if x.dtype == BOOL else later - earlier
+    return x
+
+
 @rule("select.int select_copy.int")
 def select(out: Out, x: Array, dim: int, index: Any) -> Array:
     if isinstance(index, jax.Array):
@@ -77,6 +93,7 @@ def select(out: Out, x: Array, dim: int, index: Any) -> Array:
 
 
 @rule("split.Tensor split_copy.Tensor split_with_sizes split_with_sizes_copy unsafe_split unsafe_split_with_sizes")
+@rule("chunk")
 def split(out: list[Out], x: Array, sizes: Any, dim: int) -> list[Any]:
     starts = itertools.accumulate((part.shape[dim] for part in out), initial=0)
     return [functools.partial(narrow, x, dim, start, part.shape[dim]) for part, start in zip(out, starts, strict=False)]
@@ -146,7 +163,7 @@ def unfold(out: Out, x: Array, dim: int, size: Size, step: Size) -> Array:
 @rule("repeat")
 def repeat(out: Out, x: Array, counts: Sequence[Size]) -> Array:
     sizes = (1,) * (len(counts) - x.ndim) + x.shape
-    tiles = Out(tuple(itertools.chain(*zip(counts, sizes, strict=True))), out.dtype)
+    tiles = Out(tuple(itertools.chain(*zip(map(non_negative, counts), sizes, strict=True))), out.dtype)
     return reshape(operands(tiles, reshape(x, [n for size in sizes for n in (1, size)]))[0], out.shape)
 
 
@@ -206,6 +223,24 @@ for _rank in 1, 2, 3:
     rule(f"replication_pad{_rank}d")(functools.partial(_pad_from_inside, False))
 
 
+@rule("pad")
+def pad_in_any_mode(out: Out, x: Array, padding: Sequence[Size], mode: str, value: float | None) -> Array:
+    if mode != "circular":
+        return (
+            pad(out, x, padding, value or 0)
+            if mode == "constant"
+            else _pad_from_inside(mode == "reflect", out, x, padding)
+        )
+    for axis, before, after in _widths(padding, x.ndim):
+        cut, size = (
+            jax.core.max_dim(-before, 0),
+            x.shape[axis] + jax.core.min_dim(before, 0) + jax.core.min_dim(after, 0),
+        )
+        places = (iota([out.shape[axis]]) - convert(before + cut, INT32)) % convert(size, INT32)
+        x = take(x, axis, places + convert(cut, INT32))
+    return x
+
+
 def _in_storage(x: Array, sizes: Sequence[Size], strides: Sequence[Size], offset: Any) -> tuple[list[int], Array]:
     """The order of the axes of `x` in PyTorch's memory, and the places in that memory of a strided view."""
     fake = current_node.get().all_input_nodes[0].meta["val"]
@@ -237,4 +272,6 @@ def as_strided(out: Out, x: Array, sizes: Sequence[Size], strides: Sequence[Size
 def as_strided_scatter(out: Out, x: Array, source: Array, *view: Any) -> Array:
     order, places = _in_storage(x, *view)
     memory = flatten(moved := jnp.transpose(x, order))
-    return jnp.transpose(reshape(Places.of(memory, {0: places}).write(memory, source), moved.shape), np.argsort(order))
+    return jnp.transpose(
+        reshape(Places.of(memory, {0: places}).write(memory, source), moved.shape), np.argsort(order).tolist()
+    )

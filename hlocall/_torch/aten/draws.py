@@ -53,6 +53,8 @@ def normal(out: Out, mean: Any = 0, deviation: Any = 1, size: Any = None) -> Arr
 
 @rule("bernoulli")
 def bernoulli(out: Out, x: Array, p: Any = None) -> Array:
+    if isinstance(p, int | float):
+        return _draw("uniform", out.shape) < p
     p = broadcast(convert(x if p is None else p, FLOAT32), out.shape)
     return nan_unless((p >= 0) & (p <= 1), convert(_draw("uniform", out.shape) < p, out.dtype))
 
@@ -65,6 +67,7 @@ def dropout(out: list[Out], x: Array, rate: float, is_training: bool | None) -> 
     return x * (convert(is_kept, x.dtype) * (1 / (1 - rate) if rate < 1 else 0)), is_kept
 
 
+rule("dropout")(lambda out, x, rate, is_training: dropout([out], x, rate, is_training and rate > 0)[0])
 rule("rand rand_like")(lambda out, size: uniform(out))
 rule("randn randn_like")(lambda out, size: _standard("normal", out))
 rule("normal_functional")(lambda out, x, mean, deviation: normal(out, mean, deviation))
@@ -86,8 +89,8 @@ def _integers(out: Out, low: Any, high: Any) -> Array:
     """From 64 bits each, so that the remainder favours no number by more than its range over 2 ** 64."""
     bits = _draw("bits", (2, *out.shape))
     if isinstance(low, int) and isinstance(high, int) and -(2**31) <= low < high < 2**31 and high - low <= 2**16:
-        span = np.uint32(high - low)
-        return convert((bits[0] % span * np.uint32(2**32 % (high - low)) + bits[1] % span) % span, INT32) + low
+        count = high - low
+        return convert((bits[0] % count * (2**32 % count) + bits[1] % count) % count, INT32) + low
     words, start = convert(bits, np.uint64), convert(low, np.int64)
     span = convert(high - low, np.uint64) if isinstance(high - low, int) else convert(high - start, np.uint64)
     return convert(((words[0] << 32) | words[1]) % span, np.int64) + start

@@ -62,7 +62,8 @@ def convert(x: Any, dtype: Any) -> Array:
 
 def common_type(*operands: Any) -> np.dtype:
     """The type in which PyTorch compares these arrays and numbers."""
-    return _promoted(*((x.dtype.name, x.ndim > 0) if isinstance(x, jax.Array) else type(x) for x in operands))
+    kinds: list[Any] = [(x.dtype.name, x.ndim > 0) if isinstance(x, jax.Array) else type(x) for x in operands]
+    return _promoted(*kinds)
 
 
 @functools.cache

@@ -166,7 +166,8 @@ def _value(graph_module: fx.GraphModule, node: fx.Node, values: dict[fx.Node, An
     if node.op == "get_attr":
         part = _attribute(graph_module, node)
         return functools.partial(_run, part, scope) if isinstance(part, fx.GraphModule) else jnp.asarray(as_numpy(part))
-    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    given: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    args, kwargs = given
     if node.target is operator.getitem:
         if (item := args[0][args[1]]) is None and isinstance(fake, torch.Tensor):
             raise NotImplementedError(f"the model reads result {args[1]} of {node.all_input_nodes[0].target}")

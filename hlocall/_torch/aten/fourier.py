@@ -44,5 +44,8 @@ def real_to_complex(out: Out, x: Array, dims: Sequence[int], normalization: int,
 def complex_to_real(out: Out, x: Array, dims: Sequence[int], normalization: int, size: Size) -> Array:
     half = complex_to_complex(out, narrow(x, dims[-1], 0, size // 2 + 1), dims[:-1], 2, False)
     return _scaled(
-        _transform(half, dims[-1], "IRFFT", size, out.dtype), [out.shape[i] for i in dims], normalization, True
+        _transform(half, dims[-1], "IRFFT", out.shape[dims[-1]], out.dtype),
+        [out.shape[i] for i in dims],
+        normalization,
+        True,
     )

@@ -25,7 +25,7 @@ from hlocall._torch.aten.dtypes import BOOL, INT32, convert, highest, is_inexact
 from hlocall._torch.aten.faults import nan_unless
 from hlocall._torch.aten.markers import marker, stop_gradient, with_gradient_of
 from hlocall._torch.aten.places import Places
-from hlocall._torch.aten.reductions import cumulative
+from hlocall._torch.aten.reductions import cumulative, renorm
 from hlocall._torch.aten.registry import Out, rule
 
 Indices = Sequence[Array | None]
@@ -189,6 +189,12 @@ def embedding(out: Out, table: Array, index: Array, padding_idx: int, by_frequen
     return rows if padding_idx < 0 else stop_gradient_where((index == padding_idx)[..., None], rows)
 
 
+@rule("embedding_renorm")
+def embedding_renorm(out: Out, table: Array, index: Array, largest: float, order: float) -> Array:
+    is_used = Places.of(table, {0: flatten(index)}, wraps=True).mask(table)
+    return with_gradient_of(where(is_used, convert(renorm(out, table, order, 0, largest), table.dtype), table), table)
+
+
 @rule("_embedding_bag _embedding_bag_forward_only")
 def embedding_bag(out: list[Out], table: Array, index: Array, offsets: Array, *options: Any) -> Any:
     by_frequency, mode, _, weights, _, padding_idx = options
@@ -233,7 +239,7 @@ def max_unpool(out: Out, x: Array, index: Array, sizes: Sequence[int], *window: 
 @rule("nonzero_static")
 def nonzero_static(out: Out, x: Array, *, size: Any, fill_value: int) -> Array:
     counts, wanted = cumulative("sum", convert(flatten(x) != 0, INT32), 0), iota(out.shape[:1])
-    flat, columns = search(counts, wanted, is_right=True), []
+    flat, columns = search(counts, wanted, is_right=True), list[Array]()
     rest = flat
     for length in reversed(x.shape):
         rest, column = jnp.divmod(rest, jnp.maximum(convert(length, INT32), 1))

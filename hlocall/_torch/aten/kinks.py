@@ -43,11 +43,16 @@ def _extremum(is_larger: bool, a: Array, b: Array, shares: list[float], skips_na
 
 
 def _of_two(op: Any, is_larger: bool, skips_nan: bool, out: Out, a: Array, b: Array) -> Array:
-    return _extremum(is_larger, *operands(out, a, b), slopes_at(op, (0, 0), 2), skips_nan)
+    a, b = operands(out, a, b)
+    return _extremum(is_larger, a, b, slopes_at(op, (0, 0), 2), skips_nan)
 
 
 for _name in "maximum minimum fmax fmin".split():
     rule(_name)(functools.partial(_of_two, getattr(aten, _name), "max" in _name, _name.startswith("f")))
+
+
+rule("max.other")(functools.partial(_of_two, aten.maximum, True, False))
+rule("min.other")(functools.partial(_of_two, aten.minimum, False, False))
 
 
 def _bounded(x: Array, bound: Any, is_lower: bool, slope: float) -> Array:
@@ -88,7 +93,8 @@ def clamp_between_tensors(out: Out, x: Array, low: Array | None, high: Array | N
     """The slopes depend only on the order of the three operands, so they are measured for each order."""
     if low is None or high is None:
         shares = slopes_at(aten.clamp.Tensor, (0, None, 0) if low is None else (0, 0, None), 3)
-        return _extremum(high is None, *operands(out, x, high if low is None else low), shares)
+        x, bound = operands(out, x, high if low is None else low)
+        return _extremum(high is None, x, bound, shares)
     arrays = operands(out, x, low, high)
     value = jnp.minimum(jnp.maximum(*arrays[:2]), arrays[2])
     if not is_floating(out):

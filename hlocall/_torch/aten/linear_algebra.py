@@ -9,7 +9,7 @@ import torch
 from jax import Array, lax
 
 from hlocall._torch.aten.arrays import broadcast, broadcast_shape, concatenate, full, iota, narrow, where
-from hlocall._torch.aten.dtypes import INT32, convert
+from hlocall._torch.aten.dtypes import INT32, convert, is_complex, widened
 from hlocall._torch.aten.kinks import slopes_at
 from hlocall._torch.aten.markers import marker, stop_gradient, with_gradient_of
 from hlocall._torch.aten.registry import Out, Size, rule
@@ -137,8 +137,12 @@ def slogdet(out: list[Out], a: Array) -> Any:
 
 @rule("linalg_cholesky_ex")
 def cholesky(out: Any, a: Array, *, upper: bool, check_errors: bool = False) -> Any:
-    a = _hermitian(a, upper)
+    given, a = a, _hermitian(a, upper)
     factor = lax.linalg.cholesky(a, symmetrize_input=False)
+    if is_complex(a):  # PyTorch's gradient also has a part for changes that would make the diagonal complex.
+        inverse = solve_triangular(out, stop_gradient(factor), _identity(a.shape, a.dtype), upper=False)
+        turns = jnp.diagonal(_product(_product(inverse, given), _adjoint(inverse)), 0, -2, -1).imag
+        factor = with_gradient_of(factor, factor + stop_gradient(factor) * (0.5j * turns[..., None, :]))
     return _adjoint(factor) if upper else factor, lambda: _first_bad_minor(stop_gradient(a))
 
 
@@ -260,7 +264,7 @@ def pseudoinverse(out: Out, a: Array, *, atol: Any, rtol: Any, hermitian: bool) 
     return marker("pinv", a, stop_gradient(broadcast(rtol, a.shape[:-2])), like=out)
 
 
-rule("linalg_matrix_exp")(lambda out, a: marker("expm", a))
+rule("linalg_matrix_exp")(lambda out, a: marker("expm", widened(a)))
 
 
 def _square_root(a: Array, vectors: Array, roots: Array) -> Array:

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hlocall._torch.aten.arrays import broadcast, full, iota, operands, reshape, total, where
-from hlocall._torch.aten.dtypes import INT32, convert, widened
+from hlocall._torch.aten.activations import log_softmax
+from hlocall._torch.aten.arrays import along, broadcast, full, iota, operands, reshape, total, where
+from hlocall._torch.aten.dtypes import INT32, convert, is_floating, widened
 from hlocall._torch.aten.faults import nan_unless
 from hlocall._torch.aten.markers import stop_gradient, with_gradient_of
 from hlocall._torch.aten.places import Places
@@ -42,6 +43,25 @@ def negative_log_likelihood(out: Any, x: Array, labels: Array, weights: Any, red
 @rule("nll_loss_nd")
 def negative_log_likelihood_of_any_rank(*args: Any) -> Array:
     return negative_log_likelihood(*args)[0]
+
+
+@rule("cross_entropy_loss")
+def cross_entropy(out: Out, x: Array, target: Array, weights: Array | None, *options: Any) -> Array:
+    """The target is a class for each sample, or a probability for each class."""
+    reduction, ignored, smoothing = options
+    axis = min(x.ndim - 1, 1)
+    log_probs, classes = log_softmax(Out(x.shape, x.dtype), x, axis), convert(x.shape[axis], widened(x).dtype)
+    weighted = log_probs if weights is None else log_probs * along(widened(weights), axis, x.ndim)
+    if is_floating(target):
+        target = reshape(widened(target), x.shape) * (1 - smoothing) + smoothing / classes
+        return _reduced(-total(weighted * target, [axis]), reduction)
+    loss, weight = negative_log_likelihood(out, log_probs, target, weights, reduction, ignored)
+    if not smoothing:
+        return loss
+    spread = -total(weighted, [axis], True)
+    spread = where(reshape(convert(target, np.int64), spread.shape) == ignored, 0, spread)
+    spread = spread if reduction == _NONE else jnp.sum(spread) / (weight if reduction == _MEAN else 1)
+    return (1 - smoothing) * loss + spread * (smoothing / classes)
 
 
 @rule("binary_cross_entropy")

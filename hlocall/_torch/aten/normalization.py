@@ -10,7 +10,7 @@ from jax import Array, lax
 from hlocall._torch.aten.arrays import along, reshape, total
 from hlocall._torch.aten.dtypes import convert, widened
 from hlocall._torch.aten.markers import stop_gradient
-from hlocall._torch.aten.reductions import mean_over, squared_size
+from hlocall._torch.aten.reductions import mean_over
 from hlocall._torch.aten.registry import Out, Size, rule
 
 
@@ -46,7 +46,7 @@ rule("layer_norm")(lambda out, *args: layer_norm(out, *args[:-1])[0])
 @rule("rms_norm")
 def rms_norm(out: Out, x: Array, shape: Sequence[Size], weight: Array | None, eps: float | None) -> Array:
     x = widened(x)
-    squares = mean_over(squared_size(x), _last_axes(x, shape))
+    squares = mean_over(x * x, _last_axes(x, shape))
     return _affine(x * lax.rsqrt(squares + (float(jnp.finfo(x.dtype).eps) if eps is None else eps)), weight, None)
 
 
@@ -59,7 +59,10 @@ def group_norm(out: list[Out], x: Array, weight: Any, bias: Any, *options: Any) 
     return _affine(y, *_by_channel(y, weight, bias)), mean, scale
 
 
-@rule("_native_batch_norm_legit_functional native_batch_norm")
+rule("group_norm")(lambda out, x, groups, weight, bias, eps, _: group_norm(out, x, weight, bias, groups, eps)[0])
+
+
+@rule("_native_batch_norm_legit_functional")
 def batch_norm(out: list[Out], x: Array, weight: Any, bias: Any, *options: Any) -> Any:
     """The result, two statistics that only PyTorch's backward takes, and the new running mean and variance."""
     *running, is_training, momentum, eps = options

@@ -10,7 +10,7 @@ from typing import Any
 from jax import Array, lax
 
 from hlocall._torch.aten.arrays import broadcast, broadcast_shape, full, iota, where
-from hlocall._torch.aten.dtypes import BOOL, INT32, convert, is_inexact, widened
+from hlocall._torch.aten.dtypes import BOOL, INT32, convert, is_inexact, widened, working_type
 from hlocall._torch.aten.faults import nan_unless
 from hlocall._torch.aten.markers import stop_gradient, with_gradient_of
 from hlocall._torch.aten.registry import Size
@@ -66,14 +66,18 @@ class Places:
         return cls.of(x, {**indices, axis: index}, batch_axes=batch_axes, **options)
 
     def read(self, x: Array) -> Array:
-        """The gradient of a read is a sum, so 16-bit floats are widened unless no place is read twice."""
+        """The gradient of a read is a sum, which is taken in the working type unless no place is read twice."""
         if 0 in x.shape:
             return self._spoiled(full(self.shape, 0, x.dtype))
         numbers = lax.GatherDimensionNumbers(self.window_axes, self.axes, self.axes, self.batch_axes, self.batch_axes)
         sizes = [1 if axis in self.axes + self.batch_axes else size for axis, size in enumerate(x.shape)]
-        source = x if self.is_unique else widened(x)
-        found = lax.gather(source, self.starts, numbers, sizes, unique_indices=self.is_unique, mode=_IN_BOUNDS)
-        return self._spoiled(convert(found, x.dtype))
+
+        def gather(x: Array) -> Array:
+            return lax.gather(x, self.starts, numbers, sizes, unique_indices=self.is_unique, mode=_IN_BOUNDS)
+
+        if self.is_unique or working_type(x.dtype) == x.dtype:
+            return self._spoiled(gather(x))
+        return self._spoiled(with_gradient_of(gather(x), convert(gather(widened(x)), x.dtype)))
 
     def write(self, x: Array, updates: Any) -> Array:
         """As in PyTorch, each of several updates to one place gets the whole gradient."""

@@ -47,11 +47,11 @@ def _largest(x: Array, places: Sequence[Array]) -> tuple[Array, Array]:
     return take_along(windows, -1, best), take_along(broadcast(flat, windows.shape), -1, best)
 
 
-def _max_pool(rank: int, out: list[Out], x: Array, size: Any, stride: Any, *options: Any) -> Any:
-    *options, ceil_mode = options
+def _max_pool(rank: int, out: Any, x: Array, size: Any, stride: Any, *rest: Any) -> Any:
+    out, (*options, ceil_mode) = out if isinstance(out, list) else [out], rest
     window = for_each_axis(rank, size, stride or size, *options)
 
-    def positions() -> Array:
+    def by_gather() -> tuple[Array, Array]:
         places = []
         for axis, *numbers in zip(range(-rank, 0), *window, strict=True):
             shape, (stride, padding, dilation) = (
@@ -61,9 +61,11 @@ def _max_pool(rank: int, out: list[Out], x: Array, size: Any, stride: Any, *opti
             start = iota(shape, 0) * stride - padding
             place, first_inside = start + iota(shape, 1) * dilation, jnp.maximum(start, start % dilation)
             places.append(where((place < 0) | (place >= convert(x.shape[axis], INT32)), first_inside, place))
-        return _largest(x, places)[1]
+        return _largest(x, places)
 
-    return _reduce_windows(out[0], x, True, window, ceil_mode), positions
+    if set(window[3]) != {1}:  # A reduction over dilated windows would share the gradient among ties.
+        return by_gather()
+    return _reduce_windows(out[0], x, True, window, ceil_mode), lambda: by_gather()[1]
 
 
 def _average_pool(rank: int, out: Out, x: Array, size: Any, stride: Any, padding: Any, *options: Any) -> Array:
@@ -124,6 +126,7 @@ def _fractional_max_pool(rank: int, out: list[Out], x: Array, size: Any, counts:
 
 for _rank in 2, 3:  # PyTorch pools one axis as two.
     rule(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
+    rule(f"max_pool{_rank}d")(functools.partial(lambda *args: _max_pool(*args)[0], _rank))
     rule(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
     rule(f"adaptive_max_pool{_rank}d")(functools.partial(_adaptive_max_pool, _rank))
     rule(f"_adaptive_avg_pool{_rank}d adaptive_avg_pool{_rank}d")(functools.partial(_adaptive_average_pool, _rank))

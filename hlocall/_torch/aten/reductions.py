@@ -104,6 +104,8 @@ def logsumexp(out: Out, x: Array, dims: Any, keepdim: bool) -> Array:
 
 def cumulative(combiner: str, x: Array, axis: int) -> Array:
     """A marker, as JAX would write a reduction over windows, which takes quadratic time."""
+    if combiner == "logsumexp" and is_complex(x):
+        raise NotImplementedError("JAX would wrap the angles of its complex results, and PyTorch does not")
     return marker("cumulative", x, dimension=axis % x.ndim, combiner=combiner) if x.ndim and x.size != 0 else x
 
 
@@ -160,6 +162,14 @@ def norm_over(x: Array, order: float, axes: tuple[int, ...]) -> Array:
 def vector_norm(out: Out, x: Array, order: float | None, dims: Any = None, keepdim: bool = False) -> Array:
     x = convert(x, jnp.promote_types(x.dtype, out.dtype))
     return norm_over(widened(x), 2 if order is None else order, axes_of(x, dims))
+
+
+@rule("renorm")
+def renorm(out: Out, x: Array, order: float, dim: int, largest: float) -> Array:
+    """Scales down each slice along `dim` whose norm is too large."""
+    x, others = widened(x), tuple(axis for axis in range(x.ndim) if axis != dim % x.ndim)
+    norms = lax.expand_dims(norm_over(x, order, others), others)
+    return x * where(norms > largest, largest / (norms + 1e-7), 1)
 
 
 def _distance(differences: Array, order: float) -> Array:

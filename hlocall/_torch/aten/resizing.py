@@ -96,9 +96,9 @@ def _antialiased(
 
 
 def _resize(resize_axis: Callable[..., Array], is_nearest: bool, out: Out, x: Array, size: Any, *options: Any) -> Array:
-    aligns_corners, *scales = (False, *options) if is_nearest else options
+    aligns_corners, scales = (False, options) if is_nearest else (options[0], options[1:])
     if len(scales) == 1 and not isinstance(scales[0], float):  # The overload `vec` has a list, or None.
-        scales = scales[0] or [None] * (x.ndim - 2)
+        scales = scales[0] or (None,) * (x.ndim - 2)
     if not (is_nearest or is_floating(x)):
         raise NotImplementedError("PyTorch resizes integers in fixed point. Convert the image to floats first")
     x = widened(x)

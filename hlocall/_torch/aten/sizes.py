@@ -38,7 +38,13 @@ def dimension(size: Any, scope: Any) -> Size:
 
 
 def like(tensor: torch.Tensor, scope: Any) -> Out:
-    return Out(tuple(dimension(size, scope) for size in tensor.shape), numpy_type(tensor.dtype))
+    return Out(tuple(non_negative(dimension(size, scope)) for size in tensor.shape), numpy_type(tensor.dtype))
+
+
+@functools.lru_cache(1024)
+def non_negative(size: Size) -> Size:
+    """JAX takes `n - 2` for the size of an axis only as `max(n - 2, 0)`. PyTorch has made the two equal."""
+    return jax.core.max_dim(size, 0)
 
 
 def static(size: Size) -> int:

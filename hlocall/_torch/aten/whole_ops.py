@@ -87,7 +87,7 @@ def _least_squares(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: 
         nothing.long() if driver == "gels" else torch.linalg.matrix_rank(whole, rtol=rcond),
         torch.linalg.svdvals(whole) if driver in ("gelsd", "gelss") else nothing,
     )
-    return torch.return_types.linalg_lstsq(results)
+    return torch.return_types.linalg_lstsq(results)  # type: ignore[attr-defined, unused-ignore]
 
 
 def _narrow(input: Tensor, dim: int, start: Any, length: int) -> Tensor:
@@ -106,7 +106,7 @@ def _gaussian_loss(
     var = var[..., None] if var.ndim < input.ndim and var.shape == input.shape[:-1] else var
     var = torch.where(var < 0, math.nan, var.detach().clamp(min=eps)) + (var - var.detach())
     losses = 0.5 * (var.log() + (input - target) ** 2 / var + (math.log(2 * math.pi) if full else 0))
-    return {"none": Tensor.clone, "mean": Tensor.mean, "sum": Tensor.sum}[reduction](losses)
+    return losses if reduction == "none" else getattr(losses, reduction)()
 
 
 def _linear_cross_entropy(*args: Any, options: Any = None, **kwargs: Any) -> Tensor:
