@@ -132,7 +132,13 @@ def slogdet(op: Op, a: Array) -> Array:
 
 @rule("@hlocall.det")
 def det(op: Op, a: Array) -> Array:
-    return jnp.linalg.det(a)
+    """A small one has the derivatives of its polynomial, as JAX's elimination has none at a zero pivot."""
+    value = jnp.linalg.det(a) if a.size else jnp.ones(a.shape[:-2], a.dtype)
+    if a.shape[-1] == 2:
+        return with_derivative_of(value, a[..., 0, 0] * a[..., 1, 1] - a[..., 0, 1] * a[..., 1, 0])
+    if a.shape[-1] == 3:
+        return with_derivative_of(value, (a[..., 0, :] * jnp.cross(a[..., 1, :], a[..., 2, :])).sum(-1))
+    return value
 
 
 @rule("@hlocall.pinv")

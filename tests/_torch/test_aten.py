@@ -120,6 +120,7 @@ FUNCTIONS = {
     "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) + torch.cond(x.sum() < 0, torch.sin, torch.cos, (x,)),
     "stft": stft,
     "factors": factors,
+    "singular determinants": lambda x: joined(*((x[:n, :n] - x[:n, :n].detach() * (torch.arange(n) == 0)).det() for n in (1, 2, 3, 4))),
     "a start from data": lambda x: x.narrow(1, x[0].argmin() // 2, 2) * x.detach().max().item(),
     "an infinite cotangent on a flat side": lambda x: joined(x.clamp(min=0).sqrt(), torch.maximum(x, x.detach() * 0).sqrt(), x.relu().sqrt()),
     "a row that is masked whole": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3, torch.ones(4, 4).tril(-1).bool()),
@@ -180,7 +181,7 @@ DRAWS = {
     "in place": lambda x: x.clone().exponential_(2) + x.clone().geometric_(0.4) + x.clone().log_normal_(0, 0.3) + x.clone().cauchy_().atan(),
     "multinomial": lambda x: torch.multinomial(T([0.0, 1, 3, 0, 2]), len(x), True) + torch.multinomial(x[:, None] * T([1.0, 0, 2, 5]), 2)[:, 1],
     "Gamma": lambda x: distributions.Gamma(x * 0.7, 2).rsample(),
-    "Beta": lambda x: distributions.Beta(x * 2, x.detach() * 5).sample(),
+    "Beta": lambda x: distributions.Beta(x * 2, x.detach() * 5).rsample(),
     "counts": lambda x: torch.poisson(x * 4) + distributions.Binomial(9, x * 0.3).sample() + torch.bernoulli(x / 2),
 }  # fmt: skip
 

@@ -22,11 +22,12 @@ import hlocall
 torch = pytest.importorskip("torch")
 pytest.importorskip("expecttest")
 pytree = torch.utils._pytree
-op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
+database = pytest.importorskip("torch.testing._internal.common_methods_invocations")
 
-# "ties" rounds the float32 samples, which puts them on kinks, zeros and ties.
+# "ties" rounds the float32 samples, which puts them on kinks, zeros and ties. "extremes" is for elementwise ops.
 KINDS = {"float32": torch.float32, "ties": torch.float32, "bfloat16": torch.bfloat16, "int32": torch.int32}
-KINDS["complex64"] = torch.complex64
+KINDS |= {"complex64": torch.complex64, "extremes": torch.float32}
+EXTREMES = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 1e-9, -1e-9, 30.0, -30.0, 200.0, -200.0, 1e9, -1e9]
 WIDER = {"bfloat16": torch.Tensor.float, "float32": torch.Tensor.double, "complex64": torch.Tensor.cdouble}
 QUICK_CASES, QUICK_SAMPLES, SAMPLES_IN_A_MODEL = 30, 2, 24
 
@@ -42,7 +43,7 @@ OPEN_AT_TIES = re.compile(r"sort|topk|kthvalue|median|mode$|quantile")
 NOT_ROUNDED = re.compile(r"linalg|cholesky|^lu|inverse|det$|qr|solve|nuc|digamma")
 # These may be refused, with an error that says why.
 REFUSED = re.compile(
-    r"masked_select|nonzero|argwhere|unique.*|bincount|repeat_interleave|histogramdd|hash_tensor|.*inter-area|linalg.ldl.*|.*polynomial.*|special.airy_ai"
+    r"masked_select|nonzero|argwhere|unique.*|bincount|repeat_interleave|tensor_split|histogramdd|hash_tensor|.*inter-area|linalg.ldl.*|.*polynomial.*|special.airy_ai"
 )
 
 
@@ -61,10 +62,11 @@ def commit():
 SAMPLES, SEED = os.environ.get("HLOCALL_OP_SAMPLES"), os.environ.get("HLOCALL_OP_SEED") or commit().decode()
 CASES = [
     pytest.param(op, kind, id=f"{name_of(op)}-{kind}")
-    for (kind, dtype), op in itertools.product(KINDS.items(), op_db)
+    for (kind, dtype), op in itertools.product(KINDS.items(), database.op_db)
     if dtype in op.supported_dtypes("cpu") and not LEFT_OUT.search(op.name)
     if kind != "ties" or (op.supports_autograd and not NOT_ROUNDED.search(name_of(op)))
     if (op.name, kind) != ("logcumsumexp", "complex64")  # It is refused.
+    if kind != "extremes" or isinstance(op, database.UnaryUfuncInfo | database.BinaryUfuncInfo)
     if kind == "float32" or not OPEN_AT_TIES.search(op.name)
 ]
 
@@ -193,6 +195,9 @@ def samples_of(op, kind):
     has_gradient = op.supports_autograd and KINDS[kind] in op.supported_backward_dtypes("cpu")
     calls = [(s.input, s.args, s.kwargs) for s in op.sample_inputs("cpu", KINDS[kind], requires_grad=has_gradient)]
     random.Random(SEED).shuffle(calls)
+    if kind == "extremes":  # Every pair of them, with the options of one sample.
+        grids = itertools.cycle(torch.meshgrid([torch.tensor(EXTREMES)] * 2, indexing="ij"))
+        calls = [with_floats(lambda x: next(grids).clone(), calls[0])]
     for call in (call for call in calls if not call[2].get("dropout_p")):
         try:
             sample = in_pytorch(op, kind, with_floats(lambda x: (x / 3).round(), call) if kind == "ties" else call)

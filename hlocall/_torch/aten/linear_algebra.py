@@ -8,7 +8,16 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from hlocall._torch.aten.arrays import broadcast, broadcast_shape, concatenate, full, iota, narrow, where
+from hlocall._torch.aten.arrays import (
+    broadcast,
+    broadcast_shape,
+    concatenate,
+    full,
+    iota,
+    narrow,
+    stop_gradient_where,
+    where,
+)
 from hlocall._torch.aten.dtypes import INT32, convert, is_complex, widened
 from hlocall._torch.aten.kinks import slopes_at
 from hlocall._torch.aten.markers import marker, stop_gradient, with_gradient_of
@@ -126,7 +135,13 @@ def solve(out: list[Out], a: Array, b: Array, *, left: bool, check_errors: bool)
 
 
 rule("linalg_inv_ex")(lambda out, a, check_errors: (_solve(a, _identity(a.shape, a.dtype)), _lazy_factors(a)[2]))
-rule("_linalg_det")(lambda out, a: (marker("det", a, like=out[0]), *_lazy_factors(a)[:2]))
+
+
+@rule("_linalg_det")
+def det(out: list[Out], a: Array) -> Any:
+    """Where a determinant is exactly zero, PyTorch gives it no gradient, unless the matrix has one element."""
+    value = marker("det", a, like=out[0])
+    return value if a.shape[-1] == 1 else stop_gradient_where(value == 0, value), *_lazy_factors(a)[:2]
 
 
 @rule("_linalg_slogdet")
@@ -157,6 +172,8 @@ def _first_bad_minor(a: Array) -> Array:
         pivot = lax.dynamic_index_in_dim(column, step, -2)
         return a - column * _adjoint(column) / pivot, pivot[..., 0, 0].real
 
+    if a.size == 0:
+        return full(a.shape[:-2], 0, INT32)
     return _first(~(jnp.moveaxis(lax.scan(eliminate, a, iota(a.shape[-1:]))[1], 0, -1) > 0))
 
 
