@@ -14,7 +14,7 @@ import torch
 
 
 def memory(logits, args, device):
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("one",)), jax.P())
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     # Without this option JAX 0.10's CPU compiler undoes every checkpoint outside a loop.
     options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if device.platform == "cpu" else {}

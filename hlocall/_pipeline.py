@@ -101,7 +101,7 @@ PASSES = {
         Pass(_precision.enclose_wide_work, when=_lacks_x64),
         Pass(_tuning.choose_grouped_products),
         Pass(_tuning.fuse_attention, takes=lambda job: [job.options.mesh]),
-        Pass(_tuning.attend_in_blocks, when=lambda job: job.options.is_checkpointed),
+        Pass(_tuning.attend_in_blocks, takes=lambda job: [job.options.is_checkpointed]),
         Pass(_tuning.keep_batches_split, lambda job: job.options.mesh, lambda job: [job.options.mesh]),
         Pass(_tuning.share_callees),
         Pass(_tuning.add_checkpoints, when=lambda job: job.options.is_checkpointed),

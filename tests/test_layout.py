@@ -49,5 +49,6 @@ def test_all_that_the_package_and_its_tests_import_is_declared():
     declared |= {"google"} if "protobuf" in declared else set()
     tests = [path for path in ROOT.glob("tests/**/*.py") if not path.name.startswith("make_")]
     own = {"hlocall", *(part for path in tests for part in (path.stem, path.parent.name))}
+    own |= {path.stem for path in ROOT.glob("benchmarks/*.py")}
     imported = {name.partition(".")[0] for path in SOURCES + tests for name in imports(path)}
     assert imported - own - sys.stdlib_module_names - declared == set()

@@ -34,7 +34,7 @@ def is_in_taylor_mode() -> bool:
 def is_registered_target(target: str) -> bool:
     """A kernel is in jaxlib's own table, or waits for its platform to start, or has been handed to a plugin."""
     names = "_custom_callback", "custom_call_targets", "_custom_callback_handler"
-    queues, targets, handlers = (private(f"jaxlib.xla_client:{name}") for name in names)
+    queues, targets, handlers = (private.__wrapped__(f"jaxlib.xla_client:{name}") for name in names)
     waiting = (entry[0] for entries in list(queues.values()) for entry in entries)
     if target in waiting or any(target in targets(name) for name in ("cpu", "CUDA", "ROCM")):
         return True

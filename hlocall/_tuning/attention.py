@@ -8,15 +8,17 @@ between them: scales, masks, biases, caps, dropout and changes of axes. Exact, b
 """
 
 import collections
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from hlocall._ir import Block, Builder, Op, Value, each_block, remove_dead_code, rewrite
+from hlocall._ir import Block, Builder, Op, Value, each_block, remove_dead_code, rewrite, users
 from hlocall._ops.contraction import dot_numbers
 from hlocall._tuning import row_blocks
 from hlocall._tuning.row_blocks import RowSlice, free_axes
 
 SOFTMAXES = {"hlocall.softmax", "hlocall.safe_softmax"}
+_FASTER = 1024  # From this length on, a CPU's gradient gains too.
 Definitions = Mapping[Value, Op]
 
 
@@ -63,15 +65,25 @@ def rewrite_attention(entry: Block, replace: Callable[[Builder, Weights, Definit
     return entry if rewritten is entry else each_block(remove_dead_code)(rewritten)
 
 
-def attend_in_blocks(entry: Block) -> Block:
-    return rewrite_attention(entry, _in_blocks)
+def attend_in_blocks(entry: Block, saves_memory: bool = True) -> Block:
+    """Unless it `saves_memory`, only a CPU gets blocks, and only where they are faster as they stay in its caches."""
+    readers = functools.cache(lambda: users(entry.walk()))
+    returned = functools.cache(lambda: {x for block in entry.blocks() for x in block.results})
 
+    def in_blocks(builder: Builder, weights: Weights, definitions: Definitions) -> Op | None:
+        queries, keys = weights.value.shape[weights.queries], weights.value.shape[weights.keys]
+        if (queries < 2 * row_blocks.ROWS or keys < row_blocks.ROWS) if saves_memory else min(queries, keys) < _FASTER:
+            return None
+        rows = RowSlice(weights.product, weights.result_axis, keys, definitions)
+        ops = set(filter(None, rows.inner.values()))
+        names = collections.Counter(op.name for op in ops)
+        has_softmax = names.keys() & SOFTMAXES or {"stablehlo.exponential", "stablehlo.reduce"} <= names.keys()
+        if not has_softmax or names["stablehlo.dot_general"] < 2:
+            return None
+        if not saves_memory:  # Scores that something else reads would be computed twice.
+            floats = [x for op in ops - {weights.product} for x in op.results if x.type.size >= weights.value.type.size]
+            if any(x.is_floating and (x in returned() or not ops.issuperset(readers()[x])) for x in floats):
+                return None
+        return rows.in_blocks(builder, only_on_cpu=not saves_memory)
 
-def _in_blocks(builder: Builder, weights: Weights, definitions: Definitions) -> Op | None:
-    queries, keys = weights.value.shape[weights.queries], weights.value.shape[weights.keys]
-    if queries < 2 * row_blocks.ROWS or keys < row_blocks.ROWS:
-        return None
-    rows = RowSlice(weights.product, weights.result_axis, keys, definitions)
-    products = sum(op is not None and op.name == "stablehlo.dot_general" for op in rows.inner.values())
-    has_softmax = rows.names & SOFTMAXES or {"stablehlo.exponential", "stablehlo.reduce"} <= rows.names
-    return rows.in_blocks(builder) if products > 1 and has_softmax else None
+    return rewrite_attention(entry, in_blocks)

@@ -7,9 +7,11 @@ Exact to any order: an op goes into the block only if each row of its result com
 Reverse mode computes each block again, so it keeps none of the large arrays.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -91,18 +93,14 @@ class RowSlice:
             self.inner[x, axis] = op if is_large or any(follows) else None
         return bool(self.inner[x, axis])
 
-    @property
-    def names(self) -> set[str]:
-        return {op.name for op in self.inner.values() if op}
-
-    def in_blocks(self, builder: Builder) -> Op:
-        """The op that replaces the root. A second region takes the rows that are left over."""
-        rows = next((n for n in range(ROWS, ROWS // 2, -8) if self.length % n == 0), ROWS)
-        regions = [self._region(builder, n) for n in (min(rows, self.length), self.length % rows) if n]
-        operands, axes = zip(*regions[0][1], strict=True) if regions[0][1] else ((), ())
-        attributes = {"axes": axes, "axis": self.axis}
-        blocks = tuple(block for block, _ in regions[: 1 + (self.length > rows)])
-        return Op("hlocall.row_blocks", operands, self.root.results, attributes, blocks, self.root.origin)
+    def in_blocks(self, builder: Builder, only_on_cpu: bool = False) -> Op:
+        """The op that replaces the root. It has a region for a block, for the rows left over, and maybe for all."""
+        rows = min(self.length, next((n for n in range(ROWS, ROWS // 2, -8) if self.length % n == 0), ROWS))
+        sizes = filter(None, (rows, self.length % rows, self.length * only_on_cpu))
+        regions, (args, *_) = zip(*(self._region(builder, n) for n in sizes), strict=True)
+        attributes = {"axes": tuple(axis for _, axis in args), "axis": self.axis, "only_on_cpu": only_on_cpu}
+        operands = tuple(x for x, _ in args)
+        return Op("hlocall.row_blocks", operands, self.root.results, attributes, regions, self.root.origin)
 
     def _region(self, outer: Builder, rows: int) -> tuple[Block, list[tuple[Value, int | None]]]:
         """The block for this many rows, and the outer array and axis of each of its arguments."""
@@ -135,11 +133,18 @@ class RowSlice:
         return builder.block(list(args.values()), [result]), list(args)
 
 
-@rule("hlocall.row_blocks", attributes="axes axis")
-def row_blocks(op: Op, body: Region, *others: Array) -> Array:
-    rest, operands = others[: len(op.regions) - 1], list(map(jnp.asarray, others[len(op.regions) - 1 :]))
+@rule("hlocall.row_blocks", attributes="axes axis only_on_cpu")
+def row_blocks(op: Op, *args: Any) -> Array:
+    regions, operands = args[: len(op.regions)], map(jnp.asarray, args[len(op.regions) :])
+    in_blocks = functools.partial(_in_blocks, op, regions)
+    if op["only_on_cpu"]:
+        return lax.platform_dependent(list(operands), cpu=in_blocks, default=lambda xs: regions[-1](*xs)[0])
+    return in_blocks(list(operands))
+
+
+def _in_blocks(op: Op, regions: Sequence[Region], operands: list[Array]) -> Array:
     axis, axes = op["axis"], op["axes"]
-    rows, length = body.block.results[0].shape[axis], op.type.shape[axis]
+    rows, length = regions[0].block.results[0].shape[axis], op.type.shape[axis]
     count = length // rows
 
     def stacked(x: Array, axis: int) -> Array:
@@ -154,16 +159,16 @@ def row_blocks(op: Op, body: Region, *others: Array) -> Array:
         return region(*map(lax.convert_element_type, args, (x.dtype for x in operands)))[0]
 
     parts = [None if source is None else stacked(x, source) for x, source in zip(operands, axes, strict=True)]
-    step = jax.checkpoint(lambda parts: run(body, parts), prevent_cse=False)
+    step = jax.checkpoint(lambda parts: run(regions[0], parts), prevent_cse=False)
     blocks = jnp.moveaxis(lax.scan(lambda _, parts: (None, step(parts)), None, parts, count)[1], 0, axis)
     result = blocks.reshape(*op.type.shape[:axis], count * rows, *op.type.shape[axis + 1 :])
-    if not rest:
+    if count * rows == length:
         return result
     parts = [
         None if source is None else lax.slice_in_dim(x, count * rows, length, axis=source)
         for x, source in zip(operands, axes, strict=True)
     ]
-    return lax.concatenate([result, jax.checkpoint(lambda parts: run(rest[0], parts))(parts)], axis)  # type: ignore[arg-type]
+    return lax.concatenate([result, jax.checkpoint(lambda parts: run(regions[1], parts))(parts)], axis)
 
 
 def widened(x: Array) -> Array:

@@ -65,12 +65,12 @@ def recurrence(w, xs, ids):
         (lambda x: jax.nn.sigmoid(x.T) + jax.nn.softplus(x).T, [np.float32([[-200, 0, 200], [1, 2, 3]])]),
     ],
 )
-def test_a_module_that_was_compiled_for_a_cpu(f, args):
+def test_a_module_that_was_compiled_for_a_cpu(f, args, on_cpu):
     assert_same(load(lowered(f, *args).compile().as_text()), f, *args)
 
 
 def test_one_devices_part_of_a_program_is_refused():
-    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("rows",)), jax.P("rows"))
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), ("rows",)), jax.P("rows"))
     text = jax.jit(lambda x: x + jnp.arange(8.0), in_shardings=rows).lower(normal(8)).compile().as_text()
     with pytest.raises(HloCallError, match="one device's part"):
         load(text)

@@ -147,7 +147,7 @@ def test_near_miss_of_a_matrix_function_keeps_its_own_derivative(f):
     same_as_native(f, A)
 
 
-def test_gradient_of_solve_does_not_differentiate_the_factors():
+def test_gradient_of_solve_does_not_differentiate_the_factors(on_cpu):
     count = lambda f: jax.jit(jax.grad(loss(f))).lower(A).compile().as_text().count('target="lapack_strsm')
     f = lambda a: jnl.solve(a, B[0])
     assert 0 < count(load(text_of(f, A))) <= count(f)

@@ -208,7 +208,7 @@ def test_one_report_has_every_kind_of_op_with_its_line_and_reason():
         caught.match(part)
 
 
-def test_a_kernel_that_the_caller_registered_runs_but_has_no_derivative():
+def test_a_kernel_that_the_caller_registered_runs_but_has_no_derivative(on_cpu):
     jnp.linalg.cholesky(jnp.eye(1))  # Loads LAPACK, whose kernel stands in for one of the caller's own.
     (handler,) = (capsule for name, capsule, _ in lapack.registrations()["cpu"] if name == "lapack_spotrf_ffi")
     jax.ffi.register_ffi_target("custom_factor", handler)
@@ -219,7 +219,7 @@ def test_a_kernel_that_the_caller_registered_runs_but_has_no_derivative():
         gradient(f)(np.float32([[4]]))
 
 
-def test_a_kernel_is_found_while_it_waits_for_a_plugin_and_once_the_plugin_has_it(monkeypatch):
+def test_a_kernel_is_found_while_it_waits_for_a_plugin_and_once_the_plugin_has_it(monkeypatch, on_cpu):
     """The CPU stands in for a plugin, whose table jaxlib cannot list."""
     jnp.linalg.cholesky(jnp.eye(1))
     (handler,) = (capsule for name, capsule, _ in lapack.registrations()["cpu"] if name == "lapack_spotrf_ffi")

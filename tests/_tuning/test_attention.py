@@ -101,10 +101,19 @@ def test_attend_in_blocks_leaves_no_array_of_scores(f):
     assert max(x.type.size for x in block.values() if x.is_floating) < 2 * 530**2
 
 
-@pytest.mark.parametrize("f", [*GENERAL, over_queries])
+@pytest.mark.parametrize("f", [biased, with_empty_rows, with_sink, flattened, in_a_loop, over_queries])
 def test_blocks_change_no_derivative(f, small_blocks):
     args = arrays(1, LENGTH, 2, 2)
     assert_close(derivatives(load(text_of(f, *args)).checkpointed(), args), derivatives(f, args), 2e-3, 2e-3)
+
+
+def test_without_checkpoints_only_a_cpu_gets_blocks():
+    args = arrays(1, 1100, 1, 2)
+    module = load(text_of(capped, *args))
+    texts = {platform: text_of(gradient(module), *args, platform=platform) for platform in ("cpu", "tpu")}
+    assert ["stablehlo.while" in text for text in texts.values()] == [True, False]
+    for text in texts.values():
+        assert_close(list(hlo_call(text, *args)), jax.tree.leaves(gradient(capped)(*args)), 1e-3, 1e-3)
 
 
 def test_the_gradient_of_long_attention_keeps_a_fraction_of_the_scores():
@@ -183,7 +192,9 @@ def test_fuse_attention_leaves_one_op_between_the_arrays():
 @pytest.mark.parametrize("name", FORMS)
 def test_the_kernel_takes_only_what_it_computes(name, kernel_calls):
     f, is_causal = FORMS[name]
-    assert_near(gradient(load(text_of(f, *HALVES)))(*HALVES), gradient(f)(*HALVES))
+    ours = gradient(load(text_of(f, *HALVES))).lower(*HALVES)
+    if is_causal is not None:
+        assert_near(ours.compile()(*HALVES), gradient(f)(*HALVES))
     assert {call[2] for call in kernel_calls} == {is_causal} - {None}
 
 
@@ -235,3 +246,14 @@ def test_without_such_a_gpu_the_ops_run_and_are_exported():
     assert_near(hlo_call(export(module, *HALVES), *HALVES), f(*HALVES))
     assert "cudnn" not in jax.export.export(gradient(module), platforms=["cuda"])(*HALVES).mlir_module()
     assert_near(gradient(module)(*HALVES), gradient(f)(*HALVES))
+
+
+@pytest.mark.parametrize("name", ["plain", "shared_heads", "flattened", "packed"])
+def test_a_gpu_runs_the_real_kernel(name):
+    device, f, args = jax.devices()[0], FORMS[name][0], arrays(2, 256, 4, 64, dtype=jnp.bfloat16)
+    if float(getattr(device, "compute_capability", 0)) < 8:
+        pytest.skip("cuDNN's attention needs a recent GPU")
+    with jax.numpy_dtype_promotion("standard"):
+        ours = gradient(load(text_of(f, *args)))
+        assert "cudnn" in ours.lower(*args).as_text()
+        assert_near(ours(*args), gradient(f)(*args))

@@ -46,7 +46,7 @@ def test_an_expert_with_no_rows_may_be_nan():
     assert_close(jax.jit(gradient(load(text())))(X, w, sizes), gradient(by_rows)(X, W, sizes))
 
 
-def test_the_work_does_not_grow_with_the_experts():
+def test_the_work_does_not_grow_with_the_experts(on_cpu):
     x, w = np.ones((512, 64), np.float32), np.ones((32, 64, 64), np.float32)
     compiled = jax.jit(load(text(x, w))).lower(x, w, np.zeros(32, np.int32)).compile()
     assert compiled.cost_analysis()["flops"] < 2.5 * 2 * 512 * 64 * 64
