@@ -83,7 +83,7 @@ PASSES = {
         Pass(
             _precision.change_float_type,
             lambda job: job.options.float_types,
-            lambda job: job.options.float_types + job.options.kept_types,
+            lambda job: (job.options.float_types or ()) + job.options.kept_types,
         ),
         # These two hide ops inside others, so they come last.
         Pass(_derivatives.restore_curvature_of_norms, lambda job: _aligns_kinks(job) or job.options.is_from_jax),

@@ -121,7 +121,9 @@ def in_library_layout(way: Callable[[Array, Array], Array], a: Array, b: Array) 
     XLA calls its fast library only for that layout, and inside a loop or a branch it does not change to that itself.
     """
     closed = jax.make_jaxpr(way)(a, b)
-    arrays = dict(zip([*closed.jaxpr.constvars, *closed.jaxpr.invars], [*closed.consts, a, b], strict=True))
+    arrays: dict[Any, Any] = dict(
+        zip([*closed.jaxpr.constvars, *closed.jaxpr.invars], [*closed.consts, a, b], strict=True)
+    )
     for eqn in closed.jaxpr.eqns:
         operands = [x.val if isinstance(x, Literal) else arrays[x] for x in eqn.invars]
         if eqn.primitive is lax.conv_general_dilated_p:

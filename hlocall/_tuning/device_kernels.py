@@ -29,7 +29,7 @@ def with_kernel(plain: Function, find: FindKernel, *args: Array) -> Array:
     jaxpr = jax.make_jaxpr(plain)(*args)  # Now, under the settings of the module's other ops.
     choice = _Choice(jaxpr_as_fun(jaxpr), find, jax.config.jax_enable_x64, jaxpr.out_avals)
 
-    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
         moving = [not isinstance(t, SymbolicZero) for t in tangents]
 
         def of_moving(f: Function, primals: Sequence[Array]) -> Callable[..., Array]:
@@ -49,11 +49,11 @@ def with_kernel(plain: Function, find: FindKernel, *args: Array) -> Array:
             return _jvp_of(lambda *primals: push(list(primals), vector), primals, tangents)
 
         linear = LinearMap(push, pull, change, jaxpr.out_avals)
-        return function(*primals), linear(primals, marked(tangents, moving))[0]
+        return value(*primals), linear(primals, marked(tangents, moving))[0]
 
-    function = jax.custom_jvp(lambda *args: choice(*args)[0])
-    function.defjvp(jvp, symbolic_zeros=True)
-    return function(*args)
+    value: Any = jax.custom_jvp(lambda *args: choice(*args)[0])
+    value.defjvp(jvp, symbolic_zeros=True)
+    return value(*args)
 
 
 def _jvp_of(f: Function, primals: Sequence[Array], tangents: Sequence[Any]) -> list[Array]:

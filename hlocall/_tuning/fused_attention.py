@@ -32,12 +32,15 @@ from hlocall._tuning.attention import SOFTMAXES, Definitions, Weights, rewrite_a
 from hlocall._tuning.device_kernels import with_kernel
 from hlocall._tuning.row_blocks import RowSlice, free_axes, operand_axes
 
+Axes = tuple[tuple[int, ...], ...]
+
 _HALVES = DTYPES["bf16"], DTYPES["f16"]
 _HIDDEN = -1e30  # A score that is masked with this or less gets no weight.
 _TILE, _WIDEST = 128, 128  # What the lengths must be multiples of, and the largest head, on every such GPU.
 _MOST_MASK_OPS = 300
 _IMPURE = {"stablehlo.rng", "hlocall.lowering", "hlocall.custom_call"}
 
+# A 16-bit softmax as JAX writes it, with its sum in 32 bits.
 _WEIGHTS = node("exponential")(node("subtract")("x", expand("shift")))
 _NARROW_SOFTMAX = node("divide")(_WEIGHTS, expand(node("convert")(sum_of(node("convert")(_WEIGHTS)))))
 
@@ -49,6 +52,24 @@ class _Scores(NamedTuple):
     queries: int  # An axis.
     keys: int
     heads: np.ndarray  # Which head of which sequence is where. It has the array's shape, with 1 for those two axes.
+
+
+class _Operand(NamedTuple):
+    """An operand of a product, and its axes by their roles."""
+
+    value: Value
+    summed: Sequence[int]
+    shared: Sequence[int]
+    free: list[int]
+
+    @classmethod
+    def of(cls, product: Op, side: int) -> "_Operand":
+        summed, shared = dot_numbers(product["dot_dimension_numbers"])
+        return cls(product.operands[side], summed[side], shared[side], free_axes(product)[side])
+
+    def heads(self, queries: int) -> list[int]:
+        """The axes that count sequences and heads, in the order of the product's result."""
+        return [*self.shared, *(axis for axis in self.free if axis != queries)]
 
 
 class _Mask(NamedTuple):
@@ -73,7 +94,7 @@ class _Probe:
 
 
 class _Form(NamedTuple):
-    axes: tuple[tuple[int, ...], ...]  # The transposes that give q, k, v and the result as [*heads, length, size].
+    axes: Axes  # The transposes that give q, k, v and the result as [*heads, length, size].
     batch: int
     heads: int  # Of the keys. Several heads of the queries may share one.
     scale: float
@@ -87,52 +108,56 @@ def fuse_attention(entry: Block, mesh: MeshAxes = ()) -> Block:
 def _fuse(
     mesh: MeshAxes, probes: dict[_Mask, _Probe], builder: Builder, weights: Weights, definitions: Definitions
 ) -> Op | None:
-    second, side, p = weights.product, weights.side, weights.value
-    v, shared = second.operands[1 - side], dot_numbers(second["dot_dimension_numbers"])[1]
-    lengths = p.shape[weights.queries], p.shape[weights.keys]
-    if {p.type.dtype, second.type.dtype} != {v.type.dtype} or v.type.dtype not in _HALVES:
+    second, p = weights.product, weights.value
+    queries, keys = p.shape[weights.queries], p.shape[weights.keys]
+    if p.type.dtype not in _HALVES or queries % _TILE or keys % _TILE:
         return None
-    if any(n % _TILE for n in lengths) or len(v_free := free_axes(second)[1 - side]) != 1:
-        return None
-    # The heads are numbered in the order of the second product: first the axes that it shares with `v`.
-    groups = [axis for axis in free_axes(second)[side] if axis != weights.queries]
-    order = [*shared[side], *groups, weights.queries, weights.keys]
+    # The heads are numbered in the order in which the second product has them.
+    order = [*_Operand.of(second, weights.side).heads(weights.queries), weights.queries, weights.keys]
     shape = [p.shape[axis] for axis in order[:-2]]
     heads = np.arange(math.prod(shape)).reshape(*shape, 1, 1).transpose(np.argsort(order))
     if not (found := _back_to_product(_Scores(p, weights.queries, weights.keys, heads), builder, definitions)):
         return None
     scores, scale, masks = found
-    first = builder.definitions[scores.value]
-    (summed, batches), free = dot_numbers(first["dot_dimension_numbers"]), free_axes(first)
-    rows, columns = (operand_axes(first, axis) or [] for axis in (scores.queries, scores.keys))
-    if (q_side := int(rows[0] is None), rows.count(None), columns.count(None)) != (int(columns[1] is None), 1, 1):
+    if (masks and queries != keys) or not (arrays := _arrays(builder.definitions[scores.value], scores, weights)):
         return None
-    q, k = first.operands[q_side], first.operands[1 - q_side]
-    if len(summed[0]) != 1 or len(free[1 - q_side]) != 1 or {q.type.dtype, k.type.dtype} != {v.type.dtype}:
+    (q, k, v), axes, heads_of_keys = arrays
+    if len({q, k, v}) < 3 or (ops := _slice_from([q, k, v], second, definitions)) is None:
         return None
-    size, sizes = v.shape[v_free[0]], [k.shape[axis] for axis in batches[1 - q_side]]
-    is_in_order = (np.diff(scores.heads.ravel()) == 1).all() and math.prod(sizes) * size * lengths[1] == v.type.size
-    if not is_in_order or size != q.shape[summed[q_side][0]] or size % 8 or size > _WIDEST or len({q, k, v}) < 3:
-        return None
-    ops = _slice_from([q, k, v], second, definitions)
-    if ops is None or (masks and lengths[0] != lengths[1]):
-        return None
-    for mask in masks:
-        if mask not in probes:
-            probes[mask] = _probe(mask, definitions)
-    at = weights.result_axis
-    of_v = len(second.type.shape) - 1 if side == 0 else len(shared[0])
-    axes = (
-        (*batches[q_side], *(i for i in free[q_side] if i != rows[q_side]), rows[q_side], *summed[q_side]),
-        (*batches[1 - q_side], *free[1 - q_side], *summed[1 - q_side]),
-        (*shared[1 - side], *dot_numbers(second["dot_dimension_numbers"])[0][1 - side], *v_free),
-        (*(i for i in range(len(second.type.shape)) if i not in (at, of_v)), at, of_v),
+    probes.update({mask: _probe(mask, definitions) for mask in masks if mask not in probes})
+    form = _Form(
+        axes, math.prod(heads_of_keys[:1]), math.prod(heads_of_keys[1:]), scale, tuple(map(probes.__getitem__, masks))
     )
-    form = _Form(axes, math.prod(sizes[:1]), math.prod(sizes[1:]), scale, tuple(probes[mask] for mask in masks))
     whole = outlined("hlocall.attention", ops, second.results)
     (region,) = whole.regions
     region = region.replace(args=tuple(region.args[whole.operands.index(x)] for x in (q, k, v)))
     return Op(whole.name, (q, k, v), second.results, {"form": form, "mesh": mesh}, (region,), second.origin)
+
+
+def _arrays(first: Op, scores: _Scores, weights: Weights) -> tuple[list[Value], Axes, list[int]] | None:
+    """q, k and v if the kernel takes them, `_Form.axes`, and the sizes of the axes that count the keys' heads."""
+    second, (rows, columns) = weights.product, (operand_axes(first, i) or [] for i in (scores.queries, scores.keys))
+    side = int(rows[0] is None)
+    q, k, v = _Operand.of(first, side), _Operand.of(first, 1 - side), _Operand.of(second, 1 - weights.side)
+    queries = rows[side]
+    if queries not in q.free or queries is None or k.free != [columns[1 - side]] or len(k.summed) * len(v.free) != 1:
+        return None
+    values, size = [x.value for x in (q, k, v)], k.value.shape[k.summed[0]]
+    is_one_type = {x.type.dtype for x in (*values, *second.results)} == {weights.value.type.dtype}
+    is_in_order = (np.diff(scores.heads.ravel()) == 1).all()
+    if not (is_one_type and is_in_order) or size % 8 or size > _WIDEST:
+        return None
+    if v.value.shape[v.free[0]] != size or v.value.type.size != k.value.type.size:
+        return None
+    rank = len(second.type.shape)
+    last = weights.result_axis, rank - 1 if weights.side == 0 else len(v.shared)
+    axes = (
+        (*q.heads(queries), queries, *q.summed),
+        (*k.shared, *k.free, *k.summed),
+        (*v.shared, *v.summed, *v.free),
+        (*(axis for axis in range(rank) if axis not in last), *last),
+    )
+    return values, axes, [k.value.shape[axis] for axis in k.shared]
 
 
 def _back_to_product(
@@ -155,8 +180,8 @@ def _back_to_product(
         elif name == "convert" or (op.has(Trait.GUARD) and has_softmax):
             x = op.operands[-1]
         elif not has_softmax:
-            is_whole = op.name in SOFTMAXES and {"x": op.operands[0], "axes": op["axes"]}
-            bound = is_whole or next(matches(builder, _NARROW_SOFTMAX, x), None)
+            spelled = matches(builder, _NARROW_SOFTMAX, x)
+            bound: Any = {"x": op.operands[0], **op.attributes} if op.name in SOFTMAXES else next(spelled, None)
             if not bound or tuple(bound["axes"]) != (keys,):
                 return None
             x, has_softmax = bound["x"], True

@@ -29,7 +29,7 @@ _MOST_OPS, _DEEPEST = 300, 60  # Past these an array is computed whole, so that 
 Rows = tuple[Value, int]  # An array, and its axis that counts the rows.
 
 
-def operand_axes(op: Op, axis: int) -> list[int | None] | None:
+def operand_axes(op: Op, axis: int) -> Sequence[int | None] | None:
     """The axis of each operand that becomes this axis of the result. None if the op mixes the rows along it."""
     shape, operands = op.type.shape, op.operands
     if len(op.results) != 1 or any(region.captures for region in op.regions):
@@ -154,8 +154,8 @@ def _in_blocks(op: Op, regions: Sequence[Region], operands: list[Array]) -> Arra
     # Every block adds to the gradient of an array that all of them read, and 16 bits are too few for that sum.
     shared = [widened(x) if source is None else None for x, source in zip(operands, axes, strict=True)]
 
-    def run(region: Region, parts: Sequence[Array | None]) -> Array:
-        args = (part if whole is None else whole for part, whole in zip(parts, shared, strict=True))
+    def run(region: Region, parts: Sequence[Any]) -> Array:
+        args: Any = (part if whole is None else whole for part, whole in zip(parts, shared, strict=True))
         return region(*map(lax.convert_element_type, args, (x.dtype for x in operands)))[0]
 
     parts = [None if source is None else stacked(x, source) for x, source in zip(operands, axes, strict=True)]
