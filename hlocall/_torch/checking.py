@@ -98,7 +98,7 @@ def _as_tensor(array: np.ndarray, like: Tensor) -> Tensor:
     """PyTorch does not know NumPy's narrow floats, so the bytes are reinterpreted."""
     if not array.size:
         return like.new_empty(array.shape)
-    flat = torch.from_numpy(np.require(array.reshape(-1), requirements="CW").view(np.uint8))
+    flat = torch.from_numpy(np.require(array.reshape(-1), requirements=("C", "W")).view(np.uint8))
     return flat.view(getattr(torch, array.dtype.name)).reshape(array.shape).to(like.device, like.dtype)
 
 

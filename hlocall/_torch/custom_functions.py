@@ -52,7 +52,7 @@ class CustomFunctions:
 
     def _trace_backward(self, node: Any, outputs: dict[int, Tensor]) -> None:
         with unobserved():
-            inputs = [self._tape.tensor_at(edge) for edge in node.next_functions if edge[0] is not None]
+            inputs: list[Any] = [self._tape.tensor_at(edge) for edge in node.next_functions if edge[0] is not None]
         if any(x is None for x in inputs) or len(inputs) != sum(node.needs_input_grad):
             raise _not_seen(node)
         self.carry_over(inputs)

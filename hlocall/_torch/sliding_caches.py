@@ -21,7 +21,7 @@ def count_in_tensors(tree: Any, keeps_empty: bool = False) -> None:
     for layer in _layers(tree):
         if isinstance(count := getattr(layer, _COUNT), int) and (layer.is_initialized or not keeps_empty):
             setattr(layer, _COUNT, torch.tensor(count, device=layer.cumulative_length.device))
-            layer.__class__ = _counting_in_a_tensor(type(layer))
+            layer.__class__ = _counting_in_a_tensor(layer.__class__)
 
 
 def count_in_ints(tree: Any) -> None:
