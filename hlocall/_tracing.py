@@ -35,7 +35,7 @@ def trace(
     shapes = [x.shape[::-1] if is_column_major else x.shape for x in given[:count]]
     likes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in given]
     scope = jax.named_scope(function.module_name) if function.module_name else lambda f: f
-    counts = []  # Of the results on each platform.
+    counts, are_wide = [], []  # For each platform: how many results there are, and whether any value has 64 bits.
 
     @functools.cache
     def block_for(platform: str) -> Block:
@@ -55,14 +55,16 @@ def trace(
         assert callable(vjp)
         block, own = block_for(platform), dataclasses.replace(options, platform=platform)
         passes = Passes(functools.partial(run_passes, options=own, x64=x64), functools.partial(tune, options=own))
+        are_wide.append(block.is_wide)
         whole = differentiable(function, block, vjp, passes)
         adapted = for_caller(scope(whole), [arg.type.dtype for arg in block.args], is_column_major)
         return adapted if x64 else lambda *args: narrow_results(adapted(*args), len(block.results))
 
     @functools.cache
     def with_pullback() -> SealedJaxpr:
-        """It is closed whole, as a pullback may hold 64-bit values where its function has none."""
-        return seal(f"@{function.name}", by_platform(function.platforms, by_pullback), likes, True)[0]
+        """It is closed whole, with 64 bits only if it holds some: under them JAX's own counters are 64-bit too."""
+        whole = by_platform(function.platforms, by_pullback)
+        return seal(f"@{function.name}", whole, likes, x64 or any(are_wide))[0]
 
     has_branches = any(op.name == "stablehlo.case" for op in function.body.walk())
     raised = by_platform(function.platforms if has_branches else (), by_ops)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlocall._ir.traits import TRAITS, Trait
-from hlocall._ir.types import Type
+from hlocall._ir.types import Type, is_wide
 
 
 class Value:
@@ -164,6 +164,11 @@ class Block:
                 fresh = [region for region in op.regions if region not in seen]
                 seen.update(fresh)
                 pending += fresh
+
+    @functools.cached_property
+    def is_wide(self) -> bool:
+        """Whether JAX needs `jax_enable_x64` for a value in or under this block."""
+        return any(is_wide(x.type.dtype) for x in self.values())
 
     def walk(self) -> Iterator[Op]:
         return (op for block in self.blocks() for op in block.ops)

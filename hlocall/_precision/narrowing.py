@@ -37,7 +37,7 @@ def with_narrow_boundary(entry: Block, given: Sequence[np.dtype], count: int) ->
     Such an argument has the type that is `given` instead. The block has `count` results and perhaps a status, which it
     gains if a result may not fit.
     """
-    if not any(is_wide(x.type.dtype) for x in entry.values()):
+    if not entry.is_wide:
         return entry
     origin = Origin("a parameter or a result", entry.name, None)
     args = tuple(

@@ -89,7 +89,7 @@ def _in_numpy(op: Op) -> Value | None:
 
 def enclose_wide_work(entry: Block) -> Block:
     """The entry's arguments and results must be narrow."""
-    return each_block(_enclose, _stays_open)(entry) if any(map(_is_wide, entry.values())) else entry
+    return each_block(_enclose, _stays_open)(entry) if entry.is_wide else entry
 
 
 def _enclose(block: Block) -> Block:

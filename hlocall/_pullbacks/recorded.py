@@ -13,7 +13,9 @@ from jax.custom_derivatives import SymbolicZero
 from hlocall._errors import UnsupportedError
 from hlocall._ir import Block, Function, Op, Origin, Trait, Type, Value
 from hlocall._ir.dataflow import is_linear
+from hlocall._jax import primitive
 from hlocall._jax.custom_jvp import custom_jvp
+from hlocall._jax.sealed_jaxpr import seal
 from hlocall._jax.utils import is_floating, marked, merge_lists, unmarked
 from hlocall._ops import evaluate
 from hlocall._ops.callbacks import nan_if
@@ -67,6 +69,7 @@ def differentiable(
         return _Rule(function, block, found, passes, parent) if isinstance(found, Pullback) else found
 
     @functools.cache
+    @jax.enable_x64(True)
     def has_witness() -> bool:
         unusable = find_rule()
         assert isinstance(unusable, Unusable)
@@ -75,8 +78,11 @@ def differentiable(
         )
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
-        is_real = [not isinstance(t, SymbolicZero) for t in tangents]
-        if isinstance(rule := find_rule(), Unusable):
+        is_real, rule = [not isinstance(t, SymbolicZero) for t in tangents], find_rule()
+        if not jax.config.jax_enable_x64 and isinstance(rule, _Rule) and rule.pullback.function.body.is_wide:
+            sealed = seal(f"@{function.name}", raised, list(map(jax.typeof, primals)), True)[0]
+            return symbolic_jvp(lambda *args: primitive.call(sealed, args), primals, tangents)
+        if isinstance(rule, Unusable):
             # In its cotangents alone, a pullback that is linear op by op has the derivative of those ops.
             varied = marked(block.args, is_real)
             is_exact = parent and not any(is_real[: parent.inputs]) and is_linear(block, varied)

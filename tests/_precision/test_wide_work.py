@@ -1,5 +1,7 @@
 """With `jax_enable_x64` off, a module's 64-bit work is narrowed where that is exact, and else is closed by itself."""
 
+import re
+
 import jax
 import jax.extend.core
 import jax.numpy as jnp
@@ -93,3 +95,18 @@ def test_debug_nans_names_an_op_inside_the_closed_part():
         module = load(text_of(lambda x: jnp.log(x.astype(np.float64)).astype(np.float32), X))
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match="log"):
         module(X)
+
+
+def test_a_recorded_pullback_brings_no_64_bits_of_its_own():
+    f = lambda x: lax.scan(lambda a, row: (a * jnp.sin(row), None), jnp.linalg.svdvals(x), x)[0].sum()
+    text = text_of(jax.grad(load(jax.export.export(jax.jit(f))(X))), X, platform="tpu")
+    assert not re.findall(r"f64|-> tensor<\S*i64>|iota.*i64>", text)
+
+
+def test_a_pullback_may_have_64_bits_where_its_function_has_none():
+    f = jax.custom_vjp(jnp.sin)
+    exact = lambda y: ((y.astype(np.float64) + 1e9) - 1e9).astype(np.float32)
+    f.defvjp(lambda x: (jnp.sin(x), x), lambda x, y: (y * exact(x * x),))
+    with jax.enable_x64(True):
+        module = load(jax.export.export(jax.jit(f))(np.float32(1)).serialize(vjp_order=2))
+    assert_close([jax.grad(module)(0.75), jax.grad(jax.grad(module))(0.75)], [0.5625, 1.5])
