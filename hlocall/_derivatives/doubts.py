@@ -4,6 +4,7 @@ A sign that usually stands beside a wrong number is an error, and any other a wa
 all of them. docs/gradients.md lists them for users.
 """
 
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ class Doubt(NamedTuple):
         return f"{self.origin} {self.reason}"
 
 
+_MOST_STEPS = 500  # Between a value and a rounding of it.
 _SOLVER = "ends on a comparison of floats, as a solver does, and the slope of its iterations may not be the solution's"
 _CANCELS = "adds and subtracts the same value, as is left of a `stop_gradient` such as a straight-through estimator's"
 _FLAT = (
@@ -99,14 +101,25 @@ def tolerance_loops(block: Block) -> list[Op]:
 
 
 def _solvers(block: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Sequence[Value]]]:
-    for loop in block.walk():
-        if loop.name == "stablehlo.while":
-            cond, body = loop.regions
-            deciding, changing = dataflow.backward(cond.results), dataflow.forward(cond.args + body.args)
-            tests = [op for region in loop.regions for op in region.walk() if op.name == "stablehlo.compare"]
-            tests = [op for op in tests if op.results[0] in deciding and op.results[0] in changing]
-            if compared := [x for op in tests for x in op.operands if x.is_floating]:
-                yield loop, compared
+    loops = (op for op in block.walk() if op.name == "stablehlo.while")
+    return ((loop, compared) for loop in loops if (compared := _compared_floats(loop, dataflow)))
+
+
+def _compared_floats(loop: Op, dataflow: Dataflow) -> list[Value]:
+    """The operands of the comparisons that change from trip to trip, and decide when the loop ends."""
+    cond, body = loop.regions
+    ops = [op for region in loop.regions for op in region.walk()]
+    inside = {
+        *cond.args,
+        *body.args,
+        *(x for op in ops for x in (*op.results, *(a for r in op.regions for a in r.args))),
+    }
+    deciding = dataflow.backward(cond.results, lambda op, x, y: x in inside)
+    changing = dataflow.forward(cond.args + body.args, lambda op, x, y: y in inside)
+    tests = (
+        op for op in ops if op.name == "stablehlo.compare" and op.results[0] in deciding and op.results[0] in changing
+    )
+    return [x for op in tests for x in op.operands if x.is_floating]
 
 
 def _cancellations(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Sequence[Value]]]:
@@ -121,7 +134,10 @@ def _cancellations(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Seque
             return list(map(block.unguarded, op.operands)) if op and op.name == f"stablehlo.{name}" else []
 
         def is_rounding(y: Value, x: Value) -> bool:
-            return y in dataflow.forward([x]) and y not in dataflow.forward([x], _has_slope)
+            """Only the work near `y` is searched, so that the search of a block takes linear time."""
+            steps = itertools.count()
+            near = dataflow.backward([y], lambda op, source, target: target is not x and next(steps) < _MOST_STEPS)
+            return x in near and x not in dataflow.backward([y], lambda *edge: edge[1] in near and _has_slope(*edge))
 
         for op in (op for op in block.ops if op.results and op.results[0].is_floating):
             if terms := operands(op.results[0], "add"):

@@ -30,7 +30,7 @@ def find_inline_functions(block: Block) -> dict[Value, tuple[str, tuple[Value, .
     """For each value that is the result of such a function, the function's name and its operands."""
     if not any(op.name == "stablehlo.while" for op in block.ops):
         return {}
-    found = {}
+    found: dict[Value, tuple[str, tuple[Value, ...]]] = {}
     for i, operands, names in _marks(block):
         values = fingerprints_in_line(operands, block.ops[max(0, i - _REACH) : i + _REACH])
         known = {own: STORED[own] for own in values.values() if STORED.get(own) in names}

@@ -84,7 +84,7 @@ def aligned_kinks(op: Op, expression: Region, *leaves: Array) -> Array:
             words = _search(search, fixed)
         else:  # A loop of one trip or none. A branch would become a `select` under `vmap`, and be fused after all.
             start = _is_any_hit(block, fixed), [jnp.zeros(op.type.shape, np.int32)] * len(kinks[::_CHOICES_PER_WORD])
-            _, words = lax.while_loop(lambda state: state[0], lambda _: (np.False_, _search(search, fixed)), start)
+            _, words = lax.while_loop(lambda s: s[0], lambda _: (jnp.array(False), _search(search, fixed)), start)
         choice_of = {kink: _unpacked(words, i) for i, kink in enumerate(kinks)}
 
         def with_choice(op: Op, operands: list[Array]) -> Array:
@@ -119,12 +119,13 @@ class _Search:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _search(search: _Search, leaves: Sequence[Array]) -> list[Array]:
-    """The kinks' choices, packed. Both directions are tried, as two rows, and an element takes one or neither."""
+    """The kinks' choices, packed. A first walk tells where to reverse the direction, and a second takes the sides."""
     op, (block,) = search.op, search.op.regions
     kinks, weights = _kinks(block), _weights(block)
     has_jumps = any(kink.name in _JUMPS for kink in kinks)
     plain = _values(block, leaves, _result) if has_jumps else {}
 
+    @jax.jit
     def in_direction(sign: Array) -> tuple[Array, Array, Array, list[Array]]:
         walk = _Walk(block, op["directions"], leaves, sign)
         hits = sum(tie.astype(np.int32) * weights[kink] for kink in kinks for tie in walk.ties[kink])
@@ -134,13 +135,12 @@ def _search(search: _Search, leaves: Sequence[Array]) -> list[Array]:
         is_against = jnp.full(op.type.shape, False)  # Whether the first kink to take a side breaks its convention.
         for kink in reversed(kinks[: op.get("leaders")]):
             is_against = select(walk.choices[kink] != 0, walk.is_against[kink], is_against)
-        is_met = hits > (0 if "leaders" in op.attributes else 1)
+        is_met = jnp.greater(hits, 0 if "leaders" in op.attributes else 1)
         return is_met, is_against, is_valid, _packed([walk.choices[kink] for kink in kinks])
 
-    is_met, is_against, is_valid, words = jax.vmap(in_direction)(np.int8([1, -1]))
-    is_reversed = is_against[0]
-    takes_side = is_met[0] & select(is_reversed, is_valid[1], is_valid[0])
-    return [select(is_reversed, rows[1], rows[0]) * takes_side.astype(np.int32) for rows in words]
+    is_met, is_against, _, _ = in_direction(jnp.ones(op.type.shape, np.int8))
+    _, _, is_valid, words = in_direction(select(is_against, np.int8(-1), np.int8(1)))
+    return [select(is_met & is_valid, word, np.int32(0)) for word in words]
 
 
 def _packed(choices: Sequence[Array]) -> list[Array]:
@@ -161,7 +161,7 @@ class _Walk:
         self.choices: dict[Op, Array] = {}
         self.is_against: dict[Op, Array] = {}  # Where a kink's piece is not what its own rule gives.
         self.moving: dict[Value, Moving] = {
-            arg: (x, jnp.full_like(x, sign.astype(x.dtype) * direction) if arg.is_floating else None)
+            arg: (x, sign.astype(x.dtype) * direction if arg.is_floating else None)
             for arg, x, direction in zip(block.args, leaves, directions, strict=True)
         }
         for op in block.ops:

@@ -75,7 +75,8 @@ def _states(work: Mapping[Value, Op], ends: Sequence[Value], marked: Collection[
     for x, op in ops.items():
         inner = [y for y in dict.fromkeys(op.operands) if y in ops]
         sizes[x] = min(1 + sum(sizes[y] for y in inner if y not in states), _MOST_SHARED)
-        is_first_mark = x in marked and not any(y in marked for y in inner)  # A kink or a norm of leaves is copied.
+        # A kink or a norm of leaves is cheap to copy, and what follows it may need it.
+        is_first_mark = x in marked and not op.has(Trait.GUARD) and not any(y in marked for y in inner)
         older = (y for y in op.operands if not y.is_constant and step.get(y, -1) < step[x] and not is_first_mark)
         if any(last_step[y] <= step[x] for y in older) or any(y in has_history and y not in states for y in inner):
             has_history.add(x)

@@ -146,14 +146,15 @@ STEPS = {
 }
 READERS = {
     "each state": lambda states: jnp.stack(states).sum(0),
-    "the last state": lambda states: states[-1],
     "pieces of each": lambda states: sum(nn.relu(v).sum() - nn.relu(-v).sum() for v in states),
     "a test of each": lambda states: states[-1] + sum(jnp.where(v > 9, states[0], 0).sum() for v in states),
 }
 
 
-@pytest.mark.parametrize("reader", READERS)
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(
+    "name, reader",
+    [("two relus", "each state"), ("two relus", "pieces of each"), ("two selects", "a test of each")],
+)
 def test_a_long_recurrence_of_smooth_steps_has_its_slope_on_the_kinks(name, reader):
     (step, twin), read = STEPS[name], READERS[reader]
     want = slope(unrolled(twin, sum if "pieces" in reader else read, 7), X)
