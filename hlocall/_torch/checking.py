@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hlocall._importing import Cotangent, Outcome, check_against
 from hlocall._module.module import Module
@@ -22,7 +23,8 @@ from hlocall._torch.weights import Installed
 _TF32 = 2**-10
 
 
-def check_against_pytorch(example: Example, module: Module, has_subgraphs: bool) -> None:
+def check_against_pytorch(example: Example, module: Module, weights: Sequence[Any], has_subgraphs: bool) -> None:
+    """`weights` are the arrays of `params` and `buffers`."""
     assert module._bundle.interface
     changed = [("buffers", name) for name, _ in module._bundle.interface.updates]
     has_draws = first_rng(module._bundle.function.body) is not None
@@ -30,12 +32,18 @@ def check_against_pytorch(example: Example, module: Module, has_subgraphs: bool)
     parameters = [i for i, root in floats.items() if root == "params"]
     inputs = [i for i, root in floats.items() if root not in ("params", "buffers")]
 
-    def reference(arrays: Sequence[np.ndarray], cotangent: Cotangent) -> Outcome:
-        tensors = [_as_tensor(x, like) for x, like in zip(arrays, example.tensors.values(), strict=True)]
+    arrays = [*map(np.asarray, weights), *map(aten.as_numpy, example.inputs.values())]
+
+    def reference(given: Sequence[np.ndarray], cotangent: Cotangent) -> Outcome:
+        tensors = [
+            like.detach() if x is original and not like.is_inference() else _as_tensor(x, like)
+            for x, original, like in zip(given, arrays, example.tensors.values(), strict=True)
+        ]
         with (
             explained("PyTorch cannot run the model, so check=True fails."),
             torch.compiler.set_stance("force_eager"),  # Under our modes, Dynamo would give up on a function for good.
             aten.FixedDraws() if has_draws else contextlib.nullcontext(),
+            sdpa_kernel(SDPBackend.MATH) if has_draws else contextlib.nullcontext(),  # A fused kernel draws by itself.
             _PythonControlFlow() if has_subgraphs else contextlib.nullcontext(),
         ):
             # Some ops have no derivative in an operand, as a loss has none in its weights. And PyTorch has no gradient
@@ -47,7 +55,6 @@ def check_against_pytorch(example: Example, module: Module, has_subgraphs: bool)
 
     # PyTorch's convolutions use TF32 on a GPU by default, and its products may be set to use it on any device.
     is_coarse = any(x.is_cuda for x in example.tensors.values()) or _has_coarse_products()
-    arrays = [aten.as_numpy(x) for x in example.tensors.values()]
     lowerings = aten.FIXED_DRAWS if has_draws else None
     check_against("PyTorch", reference, module, arrays, rounding=_TF32 * is_coarse, lowerings=lowerings)
 

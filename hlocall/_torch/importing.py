@@ -42,7 +42,8 @@ def import_model(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynami
         module = Module(Bundle.imported(source, interface, has_own_kinks=True))
         params, buffers = _arrays(module, example)
         if check:
-            check_against_pytorch(example, module, has_subgraphs=any(captured.program.graph_module.children()))
+            has_subgraphs = any(captured.program.graph_module.children())
+            check_against_pytorch(example, module, [*params.values(), *buffers.values()], has_subgraphs)
     return module, params, buffers
 
 

@@ -3,6 +3,7 @@
 y = f(x); (g,) = grad(y, x, c)   ->   d = perturbation(x); y = f(x + d); (g,) = vjp([d], [y], [c])
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ class InnerGradients:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self._perturbations: dict[Any, Tensor] = {}  # By the node of the perturbed tensor.
+        self.numbers = itertools.count()
 
     def grad(
         self,
@@ -54,7 +56,7 @@ class InnerGradients:
         """Go back to where `x` was made, and have all that reads it read `x + perturbation`."""
         if (node := self._tape.node(x)) not in self._perturbations:
             readers, last = list(node.users), next(iter(reversed(self._tape.graph.nodes)))
-            perturbation = markers.perturbation(x, len(self._perturbations))
+            perturbation = markers.perturbation(x, next(self.numbers))
             perturbed = x + perturbation
             place = node
             while place.next.op == "placeholder":

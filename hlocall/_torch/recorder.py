@@ -4,6 +4,7 @@ A `TorchFunctionMode` belongs to one thread and to one `with`, so PyTorch itself
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -82,6 +83,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         results = self._traced(results)
         self.settle(results)
         self._functions.check_none_is_lost(results)
+        self._gradients.numbers = itertools.count()  # A second call is compared with this one.
         for node in self._exposed:
             for register in node.register_hook, node.register_prehook:
                 with register(print) as handle:  # A node lists its hooks only in the handle of a new one.

@@ -84,6 +84,14 @@ def test_a_layer_whose_hook_sets_its_weight():
     )
 
 
+def test_a_model_that_takes_a_gradient_may_report_in_an_attribute():
+    def force(self, h):
+        self.energy = h.sin().sum()
+        return torch.autograd.grad(self.energy, h, create_graph=True)[0]
+
+    assert_as_in_pytorch(Net(force), sample(3))
+
+
 def test_a_buffer_may_be_replaced():
     model, x = Net(setting("total", lambda s, h: s.total + h.detach(), lambda s, h: s.total * h)), sample(3)
     model.register_buffer("total", torch.ones(3))
