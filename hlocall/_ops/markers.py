@@ -102,10 +102,10 @@ def pool(builder: Builder, op: Op, operand: Value) -> Sequence[Value]:
 
 @expansion("@hlocall.function", attributes="op:word")
 def function(builder: Builder, op: Op, *operands: Value) -> Value:
-    """An elementwise op of CHLO's, which an exporter would expand into polynomials."""
-    if f"chlo.{op['op']}" not in RULES:
-        raise NotImplementedError(f"CHLO has no op {op['op']}")
-    return builder.emit(f"chlo.{op['op']}", operands, operands[0].type)
+    """An elementwise op of CHLO's or StableHLO's, which an exporter would expand into ops with other slopes."""
+    if not (names := [name for dialect in ("chlo", "stablehlo") if (name := f"{dialect}.{op['op']}") in RULES]):
+        raise NotImplementedError(f"there is no op {op['op']}")
+    return builder.emit(names[0], operands, operands[0].type)
 
 
 @rule("@hlocall.transposed_convolution", attributes="strides dilations before after groups:integer")

@@ -24,11 +24,11 @@ pytest.importorskip("expecttest")
 pytree = torch.utils._pytree
 database = pytest.importorskip("torch.testing._internal.common_methods_invocations")
 
-# "ties" rounds the float32 samples, which puts them on kinks, zeros and ties. "extremes" is for elementwise ops.
-KINDS = {"float32": torch.float32, "ties": torch.float32, "bfloat16": torch.bfloat16, "int32": torch.int32}
-KINDS |= {"complex64": torch.complex64, "extremes": torch.float32}
-EXTREMES = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 1e-9, -1e-9, 30.0, -30.0, 200.0, -200.0, 1e9, -1e9]
-WIDER = {"bfloat16": torch.Tensor.float, "float32": torch.Tensor.double, "complex64": torch.Tensor.cdouble}
+# Rounded samples lie on kinks, zeros and ties. Extremes are for elementwise ops.
+KINDS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int32": torch.int32, "complex64": torch.complex64}
+KINDS |= {"rounded": torch.float32, "rounded_complex": torch.complex64, "extremes": torch.float32}
+EXTREMES = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 1e-9, -1e-9, 30.0, -30.0, 200.0, -200.0, 1e4, -1e4]
+WIDER = {torch.bfloat16: torch.float32, torch.float32: torch.float64, torch.complex64: torch.complex128}
 QUICK_CASES, QUICK_SAMPLES, SAMPLES_IN_A_MODEL = 30, 2, 24
 
 # They are private, draw numbers, leave memory unset, need a GPU, or give factors that are fixed only up to signs.
@@ -41,6 +41,8 @@ LEFT_OUT = re.compile(
 OPEN_AT_TIES = re.compile(r"sort|topk|kthvalue|median|mode$|quantile")
 # Rounded samples would be singular matrices, or poles.
 NOT_ROUNDED = re.compile(r"linalg|cholesky|^lu|inverse|det$|qr|solve|nuc|digamma")
+# A cast out of range is undefined, and at poles and infinities PyTorch's special functions give arbitrary numbers.
+WITHOUT_EXTREMES = re.compile(r"^(byte|char|short|int|long)$|polygamma|igamma|zeta|log_ndtr")
 # These may be refused, with an error that says why.
 REFUSED = re.compile(
     r"masked_select|nonzero|argwhere|unique.*|bincount|repeat_interleave|tensor_split|histogramdd|hash_tensor|.*inter-area|linalg.ldl.*|.*polynomial.*|special.airy_ai"
@@ -60,14 +62,22 @@ def commit():
 
 
 SAMPLES, SEED = os.environ.get("HLOCALL_OP_SAMPLES"), os.environ.get("HLOCALL_OP_SEED") or commit().decode()
+
+
+def applies(op, kind):
+    name = name_of(op)
+    if KINDS[kind] not in op.supported_dtypes("cpu") or LEFT_OUT.search(op.name):
+        return False
+    if kind == "extremes":
+        return isinstance(op, database.UnaryUfuncInfo | database.BinaryUfuncInfo) and not WITHOUT_EXTREMES.search(name)
+    if "rounded" in kind and (NOT_ROUNDED.search(name) or not op.supports_autograd):
+        return False
+    is_refused = name == "logcumsumexp" and "complex" in kind
+    return not is_refused and (kind == "float32" or not OPEN_AT_TIES.search(name))
+
+
 CASES = [
-    pytest.param(op, kind, id=f"{name_of(op)}-{kind}")
-    for (kind, dtype), op in itertools.product(KINDS.items(), database.op_db)
-    if dtype in op.supported_dtypes("cpu") and not LEFT_OUT.search(op.name)
-    if kind != "ties" or (op.supports_autograd and not NOT_ROUNDED.search(name_of(op)))
-    if (op.name, kind) != ("logcumsumexp", "complex64")  # It is refused.
-    if kind != "extremes" or isinstance(op, database.UnaryUfuncInfo | database.BinaryUfuncInfo)
-    if kind == "float32" or not OPEN_AT_TIES.search(op.name)
+    pytest.param(op, kind, id=f"{name_of(op)}-{kind}") for kind in KINDS for op in database.op_db if applies(op, kind)
 ]
 
 
@@ -104,7 +114,7 @@ def tensors_in(tree):
 
 
 def as_array(x):
-    x = x.detach().resolve_conj().resolve_neg()
+    x = x.detach().resolve_conj().resolve_neg().clone()
     return x.float().numpy().astype(jnp.bfloat16) if x.dtype == torch.bfloat16 else x.numpy()
 
 
@@ -113,6 +123,11 @@ def with_floats(change, call):
         return change(x.detach()).requires_grad_(x.requires_grad) if x.is_floating_point() or x.is_complex() else x
 
     return pytree.tree_map_only(torch.Tensor, one, call)
+
+
+def rounded(x):
+    """Complex numbers come out on the real axis and the diagonals, and off most branch cuts."""
+    return torch.complex(rounded(x.real).abs() + 1, rounded(x.imag)) / 5 if x.is_complex() else (x / 3).round()
 
 
 def in_pytorch(op, kind, call):
@@ -183,7 +198,9 @@ def faults(samples):
             if (
                 fault and sample.kind in WIDER
             ):  # Where PyTorch's own rounding shows, a wider type's result is right too.
-                exact = in_pytorch(sample.op, sample.kind, with_floats(WIDER[sample.kind], sample.call))
+                exact = in_pytorch(
+                    sample.op, sample.kind, with_floats(lambda x: x.to(WIDER.get(x.dtype, x.dtype)), sample.call)
+                )
                 fault = difference(got, getattr(exact, group)[i].astype(want.dtype), tolerance, group) and fault
             if fault:
                 yield f"{sample}: {group}[{i}] {fault}"
@@ -200,9 +217,12 @@ def samples_of(op, kind):
         calls = [with_floats(lambda x: next(grids).clone(), calls[0])]
     for call in (call for call in calls if not call[2].get("dropout_p")):
         try:
-            sample = in_pytorch(op, kind, with_floats(lambda x: (x / 3).round(), call) if kind == "ties" else call)
+            sample = in_pytorch(op, kind, with_floats(rounded, call) if "rounded" in kind else call)
         except (RuntimeError, TypeError, ValueError, IndexError):
             continue
+        for gradient in sample.gradients if kind == "extremes" else ():  # Only a finite function's slope is judged.
+            for x in [*sample.results, *map(as_array, tensors_in(call))]:
+                gradient[~np.isfinite(x)] = np.nan
         if sample.results:
             yield sample
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from hlocall._torch.aten.arrays import axes_of, elementwise, elementwise_rules, narrow, operands, total, where
 from hlocall._torch.aten.dtypes import convert, widened
-from hlocall._torch.aten.markers import special_function
+from hlocall._torch.aten.markers import elementary, special_function
 from hlocall._torch.aten.registry import Out, rule
 
 
@@ -43,7 +43,7 @@ def hardsigmoid(x: Array) -> Array:
 
 elementwise_rules(
     {
-        "silu": lambda x: x * lax.logistic(x),
+        "silu": lambda x: x * elementary("logistic", x),
         "mish": lambda x: x * lax.tanh(jnp.logaddexp(x, 0)),
         "celu": lambda x, alpha: elu(x, alpha, jnp.ones_like(x), 1 / alpha),
         "leaky_relu _prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),

@@ -24,7 +24,7 @@ from hlocall._torch.aten.dtypes import (
     working_type,
 )
 from hlocall._torch.aten.faults import nan_unless
-from hlocall._torch.aten.markers import stop_gradient, with_gradient_of
+from hlocall._torch.aten.markers import elementary, stop_gradient, with_gradient_of
 from hlocall._torch.aten.registry import Out, rule
 
 _LARGEST_UNROLLED_POWER = 8
@@ -108,7 +108,7 @@ def power(out: Out, base: Any, exponent: Any) -> Array:
     x, y = operands(out, base, exponent)
     if isinstance(exponent, int | float):
         if exponent in (0.5, -0.5):
-            return lax.sqrt(x) if exponent > 0 else lax.rsqrt(x)
+            return elementary("sqrt", x) if exponent > 0 else elementary("rsqrt", x)
         if abs(exponent) <= _LARGEST_UNROLLED_POWER and exponent == int(exponent):
             return x | (exponent == 0) if x.dtype == BOOL else lax.integer_pow(x, int(exponent))
     if is_inexact(out):

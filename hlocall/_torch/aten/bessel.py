@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from hlocall._torch.aten.arithmetic import absolute
 from hlocall._torch.aten.arrays import operands, total, where
-from hlocall._torch.aten.markers import marker, special_function, stop_gradient
+from hlocall._torch.aten.markers import elementary, marker, special_function, stop_gradient
 from hlocall._torch.aten.registry import Out, rule
 
 _STEP, _SERIES_TERMS = 0.25, 10
@@ -28,13 +28,15 @@ _LOWEST_NODE = {32: -60, 64: -120}  # Of `log(t)`, by the bits of a float.
 def _scaled_k(order: int, z: Array) -> Array:
     nodes = np.exp(np.arange(_LOWEST_NODE[jnp.finfo(z.dtype).bits], 4, _STEP))
     weights = _STEP * np.exp(-nodes) * nodes ** (order + 0.5) * math.sqrt(math.pi / 2) / math.gamma(order + 0.5)
-    root = lax.sqrt(z[..., None] + (nodes / 2).astype(z.dtype))
-    return total(root * weights.astype(z.dtype), [-1]) / z if order else total(weights.astype(z.dtype) / root, [-1])
+    root = elementary("sqrt", z[..., None] + (nodes / 2).astype(z.dtype))
+    if not order:
+        return total(weights.astype(z.dtype) / root, [-1])
+    return where(z == np.inf, 0, total(root * weights.astype(z.dtype), [-1]) / z)
 
 
 def _hankel(order: int, x: Array) -> Array:
     z = lax.complex(jnp.zeros_like(x), -x)
-    return 2 / math.pi * (-1j) ** (order + 1) * lax.exp(-z) * _scaled_k(order, z)
+    return 2 / math.pi * (-1j) ** (order + 1) * elementary("exp", -z) * _scaled_k(order, z)
 
 
 def _j(order: int, x: Array) -> Array:

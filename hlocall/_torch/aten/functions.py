@@ -11,26 +11,26 @@ from jax import Array, lax
 from hlocall._torch.aten.arrays import elementwise, elementwise_rules, operands, where
 from hlocall._torch.aten.dtypes import convert, is_complex, widened
 from hlocall._torch.aten.faults import nan_unless
-from hlocall._torch.aten.markers import marker, special_function, stop_gradient, with_gradient_of
+from hlocall._torch.aten.markers import elementary, marker, special_function, stop_gradient, with_gradient_of
 from hlocall._torch.aten.registry import Out, rule
 
 _FAR, _FRACTION_TERMS = 5, 20  # From there on, that many terms are exact in float64.
 
 for _name in "exp expm1 log log1p sqrt rsqrt sin cos tanh".split():
-    elementwise(_name)(getattr(lax, _name))
+    elementwise(_name)(functools.partial(elementary, _name))
 for _name in "acos acosh asin asinh atan atanh cosh sinh tan erf erfc".split():
     elementwise(_name)(functools.partial(special_function, _name))
 elementwise_rules(
     {
         "exp2": lambda x: lax.pow(jnp.full_like(x, 2), x),  # `lax.exp2` is not exact at integers.
-        "log10": lambda x: _exact_at_powers(lax.log(x) / math.log(10), 10, x),
-        "log2": lambda x: _exact_at_powers(lax.log(x) / math.log(2), 2, x),
-        "sigmoid": lax.logistic,
+        "log10": lambda x: _exact_at_powers(elementary("log", x) / math.log(10), 10, x),
+        "log2": lambda x: _exact_at_powers(elementary("log", x) / math.log(2), 2, x),
+        "sigmoid": functools.partial(elementary, "logistic"),
         "erfinv": functools.partial(special_function, "erf_inv"),
         "special_ndtri": lambda x: marker("special", x, function="ndtri"),
         "special_log_ndtr": lambda x: marker("special", x, function="log_ndtr"),
-        "igamma": lambda a, x: marker("special", a, x, function="gammainc"),
-        "igammac": lambda a, x: marker("special", a, x, function="gammaincc"),
+        "igamma": lambda a, x: where((a == 0) & (x > 0), 1, marker("special", a, x, function="gammainc")),
+        "igammac": lambda a, x: where((a == 0) & (x > 0), 0, marker("special", a, x, function="gammaincc")),
         "logaddexp2": jnp.logaddexp2,
         "ldexp.Tensor": lambda x, exponent: x * lax.pow(jnp.full_like(x, 2), exponent),
     }
@@ -43,7 +43,7 @@ def logaddexp(a: Array, b: Array) -> Array:
     if not is_complex(a):
         return jnp.logaddexp(a, b)
     larger, smaller = where(a.real < b.real, b, a), where(a.real < b.real, a, b)
-    return larger + lax.log1p(lax.exp(smaller - larger))
+    return larger + elementary("log1p", elementary("exp", smaller - larger))
 
 
 def _exact_at_powers(logarithm: Array, base: int, x: Array) -> Array:
@@ -84,8 +84,9 @@ def digamma(x: Array) -> Array:
 def zeta(power: Array, start: Array) -> Array:
     """From a negative start, the sum has the terms from its fraction up, and the negative ones, which are mirrored."""
     is_split = (start < 0) & (start != jnp.floor(start))
-    fraction, whole = where(is_split, start - jnp.floor(start), 0.5), functools.partial(special_function, "zeta", power)
-    mirrored = lax.pow(-jnp.ones_like(power), power) * (whole(1 - fraction) - whole(where(is_split, 1 - start, 1)))
+    fraction, rest = (where(is_split, x, 0.5) for x in (start - jnp.floor(start), jnp.ceil(start) - start))
+    whole = functools.partial(special_function, "zeta", power)
+    mirrored = lax.pow(-jnp.ones_like(power), power) * (whole(rest) - whole(where(is_split, 1 - start, 1)))
     value = whole(where(is_split, fraction, start)) + where(is_split, mirrored, 0)
     return where(power < 1, np.nan, where((start <= 0) & ~is_split, np.inf, value))
 
@@ -128,7 +129,7 @@ def sinc(x: Array) -> Array:
     angle = math.pi * x
     is_small, square = jnp.abs(angle) < (0.1 if jnp.finfo(x.dtype).bits > 32 else 0.5), angle * angle
     series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42 * (1 - square / 72 * (1 - square / 110))))
-    return where(is_small, series, lax.sin(angle) / where(is_small, 1, angle))
+    return where(is_small, series, elementary("sin", angle) / where(is_small, 1, angle))
 
 
 elementwise("special_spherical_bessel_j0")(lambda x: stop_gradient(where(jnp.isinf(x), 0, sinc(x / math.pi))))

@@ -23,7 +23,7 @@ from hlocall._torch.aten.arrays import (
 )
 from hlocall._torch.aten.dtypes import BOOL, INT32, convert, highest, is_inexact, lowest, widened
 from hlocall._torch.aten.faults import nan_unless
-from hlocall._torch.aten.markers import marker, stop_gradient, with_gradient_of
+from hlocall._torch.aten.markers import elementary, marker, stop_gradient, with_gradient_of
 from hlocall._torch.aten.places import Places
 from hlocall._torch.aten.reductions import cumulative, renorm
 from hlocall._torch.aten.registry import Out, rule
@@ -174,7 +174,9 @@ def _products(places: Places, x: Array, source: Array) -> Array:
     add, factors = places.unchecked().add, where(source == 0, 1, source)
     fixed = stop_gradient(factors)
     product = places.scatter(lax.scatter_mul, jnp.ones_like(x), fixed)
-    product *= lax.exp(add(jnp.zeros_like(x), lax.log(with_gradient_of(jnp.ones_like(fixed), factors / fixed))))
+    product *= elementary(
+        "exp", add(jnp.zeros_like(x), elementary("log", with_gradient_of(jnp.ones_like(fixed), factors / fixed)))
+    )
     zeros, the_zero = add(full(x.shape, 0, INT32), source == 0), add(jnp.zeros_like(x), where(source == 0, source, 0))
     return x * product * where(zeros == 0, 1, where(zeros == 1, the_zero, 0))
 

@@ -8,9 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from hlocall._torch.aten.registry import Out
+
+_STABLEHLO_NAMES = {"exp": "exponential", "expm1": "exponential_minus_one", "log1p": "log_plus_one"}
+_STABLEHLO_NAMES |= {"sin": "sine", "cos": "cosine"}
 
 
 def marker(name: str, *operands: Array, like: Any = None, **config: Any) -> Any:
@@ -33,3 +36,10 @@ def with_gradient_of(value: Array, other: Array) -> Array:
 def special_function(name: str, *operands: Array) -> Array:
     """An elementwise op of CHLO's, which `jax.export` would expand into polynomials with approximate slopes."""
     return marker("function", *operands, op=name)
+
+
+def elementary(name: str, x: Array) -> Array:
+    """The function `lax.name`. `jax.export` would expand a complex one into branches with wrong slopes at ties."""
+    if x.dtype.kind != "c":
+        return getattr(lax, name)(x)
+    return marker("function", x, op=_STABLEHLO_NAMES.get(name, name))

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from hlocall._torch.aten.arrays import along, reshape, total
 from hlocall._torch.aten.dtypes import convert, widened
-from hlocall._torch.aten.markers import stop_gradient
+from hlocall._torch.aten.markers import elementary, stop_gradient
 from hlocall._torch.aten.reductions import mean_over
 from hlocall._torch.aten.registry import Out, Size, rule
 
@@ -47,7 +47,9 @@ rule("layer_norm")(lambda out, *args: layer_norm(out, *args[:-1])[0])
 def rms_norm(out: Out, x: Array, shape: Sequence[Size], weight: Array | None, eps: float | None) -> Array:
     x = widened(x)
     squares = mean_over(x * x, _last_axes(x, shape))
-    return _affine(x * lax.rsqrt(squares + (float(jnp.finfo(x.dtype).eps) if eps is None else eps)), weight, None)
+    return _affine(
+        x * elementary("rsqrt", squares + (float(jnp.finfo(x.dtype).eps) if eps is None else eps)), weight, None
+    )
 
 
 @rule("native_group_norm")

@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from hlocall._torch.aten.arithmetic import absolute
 from hlocall._torch.aten.arrays import axes_of, flatten, iota, total, where
-from hlocall._torch.aten.dtypes import BOOL, INT32, convert, highest, is_complex, is_floating, lowest, widened
-from hlocall._torch.aten.markers import marker, stop_gradient, with_gradient_of
+from hlocall._torch.aten.dtypes import BOOL, INT32, convert, is_complex, is_floating, widened
+from hlocall._torch.aten.markers import elementary, marker, stop_gradient, with_gradient_of
 from hlocall._torch.aten.places import take, take_along
 from hlocall._torch.aten.registry import Out, rule
 from hlocall._torch.aten.sizes import static
@@ -62,7 +62,9 @@ rule("all _is_all_true")(functools.partial(_logical, jnp.all))
 def _extremum(is_max: bool, out: Out, x: Array, dims: Any = None, keepdim: bool = False) -> Array:
     """Ties share the gradient, so they are counted in the working type."""
     x = widened(x)
-    return (jnp.max if is_max else jnp.min)(x, axes_of(x, dims), initial=(lowest if is_max else highest)(x.dtype))
+    if x.dtype == BOOL:
+        return (jnp.any if is_max else jnp.all)(x, axes_of(x, dims))
+    return (lax.reduce_max if is_max else lax.reduce_min)(x, axes_of(x, dims))
 
 
 def _position(is_max: bool, out: Any, x: Array, dim: int | None, keepdim: bool = False) -> Array:
@@ -99,7 +101,7 @@ def logsumexp(out: Out, x: Array, dims: Any, keepdim: bool) -> Array:
     x, axes = _terms(out, x), axes_of(x, dims)
     shift = jnp.max(x.real, axes, keepdims=True, initial=-np.inf)
     shift = convert(stop_gradient(where(jnp.isinf(shift), 0, shift)), x.dtype)
-    return lax.log(total(lax.exp(x - shift), axes, True)) + shift
+    return elementary("log", total(elementary("exp", x - shift), axes, True)) + shift
 
 
 def cumulative(combiner: str, x: Array, axis: int) -> Array:
