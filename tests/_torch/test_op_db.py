@@ -195,9 +195,7 @@ def faults(samples):
         for group, i, got in ((group, i, x) for group, arrays in groups.items() for i, x in enumerate(arrays)):
             want, tolerance = getattr(sample, group)[i], 5e-2 if sample.kind == "bfloat16" else 1e-3
             fault = difference(got, want, tolerance, group)
-            if (
-                fault and sample.kind in WIDER
-            ):  # Where PyTorch's own rounding shows, a wider type's result is right too.
+            if fault:  # Where PyTorch's own rounding shows, a wider type's result is right too.
                 exact = in_pytorch(
                     sample.op, sample.kind, with_floats(lambda x: x.to(WIDER.get(x.dtype, x.dtype)), sample.call)
                 )

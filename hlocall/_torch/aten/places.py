@@ -48,6 +48,8 @@ class Places:
         first = axes[0] if axes[-1] - axes[0] < len(axes) and not batch_axes else 0  # Axes side by side stay in place.
         shape = (*whole[:first], *block, *whole[first:])
         window_axes = (*range(first), *range(first + len(block), len(shape)))
+        if any(isinstance(x.shape[axis], int) and x.shape[axis] >= 2**31 - 1 for axis in axes):
+            raise NotImplementedError("it indexes an axis that is too long for 32-bit indices")
         columns, is_valid = [], None
         for axis, index in indices.items():
             if not is_in_range:

@@ -88,8 +88,10 @@ def _average_pool(rank: int, out: Out, x: Array, size: Any, stride: Any, padding
 
 def _adaptive_windows(size: Size, count: Size) -> tuple[Array, Array]:
     """The places of each window, padded to one length with places past its end, and where each window ends."""
-    shape, n, m = (count, (size + count - 1) // count + 1), convert(size, INT32), convert(count, INT32)
-    return iota(shape, 0) * n // m + iota(shape, 1), ((iota(shape, 0) + 1) * n + m - 1) // m
+    dtype = INT32 if are_static(size, count) and (size + 1) * count < 2**31 else np.dtype(np.int64)
+    shape, n, m = (count, (size + count - 1) // count + 1), convert(size, dtype), convert(count, dtype)
+    starts, ends = iota(shape, 0, dtype) * n // m, ((iota(shape, 0, dtype) + 1) * n + m - 1) // m
+    return convert(starts, INT32) + iota(shape, 1), convert(ends, INT32)
 
 
 def _adaptive_max_pool(rank: int, out: list[Out], x: Array, sizes: Sequence[Size]) -> tuple[Array, Array]:

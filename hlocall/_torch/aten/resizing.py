@@ -21,6 +21,7 @@ from hlocall._torch.aten.registry import Out, Size, rule
 from hlocall._torch.aten.sizes import are_static
 
 _MOST_UNROLLED_TAPS = 4
+_SMALL_IMAGE = 128  # Up to this sum of the result's sides, a CPU uses the kernel that matches PyTorch's backward.
 
 
 def weighted_sum(x: Array, axis: int, places: Array, weights: Array) -> Array:
@@ -57,7 +58,11 @@ def _nearest(offset: float, x: Array, axis: int, count: Size, scale: float | Non
     if factor:
         copies = broadcast(lax.expand_dims(x, [axis + 1]), (*x.shape[: axis + 1], factor, *x.shape[axis + 1 :]))
         return reshape(copies, with_size(x.shape, axis, count))
-    places = convert((iota([count], 0, FLOAT32) + offset) * _step(size, count, scale, False, FLOAT32), INT32)
+    step = _step(size, count, scale, False, FLOAT32)
+    if scale and not offset:  # Most of PyTorch's kernels ignore the scale if the size stays or doubles.
+        n, m = convert(size, INT32), convert(count, INT32)
+        step = where(m == n, 1, where(m == 2 * n, 0.5, step))
+    places = convert((iota([count], 0, FLOAT32) + offset) * step, INT32)
     return take(x, axis, jnp.minimum(places, convert(size - 1, INT32)))
 
 
@@ -101,6 +106,10 @@ def _resize(resize_axis: Callable[..., Array], is_nearest: bool, out: Out, x: Ar
         scales = scales[0] or (None,) * (x.ndim - 2)
     if not (is_nearest or is_floating(x)):
         raise NotImplementedError("PyTorch resizes integers in fixed point. Convert the image to floats first")
+    if is_nearest and (x.ndim == 3 or (are_static(*out.shape[2:]) and sum(out.shape[2:]) > _SMALL_IMAGE)):
+        for size, count, scale in zip(x.shape[2:], out.shape[2:], scales, strict=True):
+            if scale and size != 1 and count in (size, 2 * size) and not float(scale).is_integer():
+                raise NotImplementedError(f"PyTorch's kernels disagree on the scale {scale} at this size. Give size=")
     x = widened(x)
     for axis, scale in reversed(list(enumerate(scales, 2))):
         x = resize_axis(x, axis, out.shape[axis], scale, aligns_corners)
