@@ -23,10 +23,15 @@ def default_settings():
 
 
 def compiled(logits, devices, dtype):
-    rows = jax.NamedSharding(jax.sharding.Mesh(h100.devices(devices), ("data",)), jax.P("data"))
-    args = SIZES.weights(dtype), jax.ShapeDtypeStruct((devices, TOKENS), jnp.int32)
-    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), args)
-    return jax.jit(llama.gradient(logits), out_shardings=(None, rows)).lower(*args).compile()
+    mesh = jax.sharding.Mesh(h100.devices(devices), ("data",))
+
+    def placed(x, *axes):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P(*axes, "data")))
+
+    # With a table that is split by rows, XLA has each device look up the whole batch.
+    weights = {name: placed(x, *[None] * ("embed" in name)) for name, x in SIZES.weights(dtype).items()}
+    step = jax.jit(llama.gradient(logits), out_shardings=(None, {name: x.sharding for name, x in weights.items()}))
+    return step.lower(weights, placed(jax.ShapeDtypeStruct((devices, TOKENS), jnp.int32))).compile()
 
 
 def imported(devices, dtype):
