@@ -113,7 +113,8 @@ def check_against(
             _ROUNDINGS * rounding * max((_size(x) / x.size**0.5 for x in floats), default=0) * want[name].size ** 0.5
         )
         is_nearly_zero = size + distance <= floor
-        if not is_nearly_zero and _distance(repeated()[name], want[name], name) > 0.2 * size:
+        unsteady = 0.2 if _is_gradient(name) else tolerance  # A GPU adds the terms of a gradient in any order.
+        if not is_nearly_zero and _distance(repeated()[name], want[name], name) > unsteady * size:
             raise UnsupportedError(
                 f"In {framework}, two calls on the example differ in {name}. The model has a state or draws random "
                 f"numbers that {framework} does not trace, and the module would repeat the first call for ever."

@@ -1,4 +1,4 @@
-"""All that a model holds in Python: attributes, and the lists, dicts, objects and closures that those lead to.
+"""All that a model holds in Python: attributes, and the lists, dicts, objects and variables that those lead to.
 
 A snapshot shows what a call changed there, which no graph records, and puts it back.
 """
@@ -9,6 +9,7 @@ import inspect
 import pickle
 import random
 import sys
+import sysconfig
 from collections.abc import Iterator
 from types import CellType
 from typing import Any, NamedTuple
@@ -18,10 +19,12 @@ import torch
 
 from hlocall._module.interface import PLAIN
 from hlocall._module.trees import attributes_of
+from hlocall._torch.blame import HLOCALL, TORCH
 from hlocall._torch.structures import tensors_of
 
 _LARGEST_ARRAY = 2**16  # A NumPy array with more elements is taken for data, and is not watched.
 _MUTABLE = dict, list, set, collections.deque, CellType, random.Random, np.random.Generator, np.random.RandomState
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), TORCH, HLOCALL)
 _HIDDEN_NAMES = ("_modules", "_parameters", "_buffers")  # PyTorch's dotted names leave these out.
 
 
@@ -32,10 +35,28 @@ class Place(NamedTuple):
     tensor: torch.Tensor
 
 
+class _Global:
+    """A global variable, which is read and written as a closure's cell is."""
+
+    def __init__(self, namespace: dict[str, Any], name: str) -> None:
+        self._namespace, self._name = namespace, name
+
+    @property
+    def cell_contents(self) -> Any:
+        return self._namespace.get(self._name)
+
+    @cell_contents.setter
+    def cell_contents(self, value: Any) -> None:
+        self._namespace[self._name] = value
+
+
+_VARIABLE = CellType | _Global
+
+
 class Snapshot:
     def __init__(self, *roots: Any) -> None:
         self._holders = [(name, holder, _content(holder)) for name, holder in _holders(roots)]
-        cells = (content.get("") for _, holder, content in self._holders if isinstance(holder, CellType))
+        cells = (content.get("") for _, holder, content in self._holders if isinstance(holder, _VARIABLE))
         self._in_closures = set(map(id, cells))
 
     def items(self) -> Iterator[tuple[str, Any]]:
@@ -57,7 +78,7 @@ class Snapshot:
                 _write(holder, old)
 
     def _is_log(self, holder: Any) -> bool:
-        """A list in a closure that holds no tensor is the caller's own, and what is added to it stays."""
+        """A list in a closure or a global that holds no tensor is the caller's own, and what is added to it stays."""
         return id(holder) in self._in_closures and isinstance(holder, list) and not tensors_of(holder)
 
     def tensors(self) -> Iterator[Place]:
@@ -77,18 +98,28 @@ def _holders(roots: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
             continue
         seen[id(x)] = x
         is_small_array = isinstance(x, np.ndarray) and x.size <= _LARGEST_ARRAY and not x.dtype.hasobject
-        if is_small_array or isinstance(x, _MUTABLE):
+        if is_small_array or isinstance(x, (_Global, *_MUTABLE)):
             yield name, x
-        if isinstance(x, dict | list | tuple | collections.deque | CellType):
+        if isinstance(x, dict | list | tuple | collections.deque | _VARIABLE):
             queue.extend((_joined(name, key), part) for key, part in _content(x).items())
         elif inspect.isfunction(x):
             queue.extend(zip(x.__code__.co_freevars, x.__closure__ or (), strict=True))
+            queue.extend((name, _Global(x.__globals__, name)) for name in _own_globals(x))
         elif isinstance(x, functools.partial):
             queue.extend((name, part) for part in (x.func, x.args, x.keywords))
         elif inspect.ismethod(x):
-            queue.append((name, x.__self__))
+            queue.extend([(name, x.__self__), (name, x.__func__)])
         elif hasattr(x, "__dict__") and _holds_state(x):
             queue.appendleft((name, vars(x)))
+            queue.extend([(name, type(x).forward)] if isinstance(x, torch.nn.Module) else [])
+
+
+def _own_globals(function: Any) -> list[str]:
+    """The globals that a function names, unless it is a library's, whose registries and caches are its own affair."""
+    code = function.__code__
+    if code.co_filename.startswith(_LIBRARIES):
+        return []
+    return [name for name in code.co_names if name in function.__globals__]
 
 
 def _holds_state(x: Any) -> bool:
@@ -107,7 +138,7 @@ def _content(holder: Any) -> dict[Any, Any]:
         return dict(enumerate(holder))
     if isinstance(holder, set):
         return dict.fromkeys(holder)
-    if isinstance(holder, CellType):
+    if isinstance(holder, _VARIABLE):
         return {} if holder == CellType() else {"": holder.cell_contents}
     if isinstance(holder, np.ndarray):
         return {"": holder.tobytes()}
@@ -121,7 +152,7 @@ def _write(holder: Any, content: dict[Any, Any]) -> None:
     elif isinstance(holder, list | collections.deque):
         holder.clear()
         holder.extend(content.values())
-    elif isinstance(holder, CellType):
+    elif isinstance(holder, _VARIABLE):
         holder.cell_contents = content.get("")
     elif isinstance(holder, np.ndarray):
         holder[...] = np.frombuffer(content[""], holder.dtype).reshape(holder.shape)

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 import hlocall
 from hlocall._errors import HloCallError, UnsupportedError
 
-TORCH, _HLOCALL = (os.path.dirname(str(package.__file__)) + os.sep for package in (torch, hlocall))
+TORCH, HLOCALL = (os.path.dirname(str(package.__file__)) + os.sep for package in (torch, hlocall))
 _LAYERS = re.compile(re.escape(TORCH) + r"(nn|ao)\b(?!.*\b(module|functional)\.py)")
 _ON_DATA = (
     "A Python branch, a loop or a size depends on data, which JAX cannot express. Write it with torch.where, "
@@ -34,16 +34,16 @@ def frames() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
-def caller(besides: str = _HLOCALL) -> FrameType:
+def caller(besides: str = HLOCALL) -> FrameType:
     """The innermost frame that is not one of hlocall's, nor a step in the dispatch to a `TorchFunctionMode`."""
     dispatch = "__torch_function__", "handle_torch_function"
-    outside = (frame for frame in frames() if not frame.f_code.co_filename.startswith((_HLOCALL, besides)))
+    outside = (frame for frame in frames() if not frame.f_code.co_filename.startswith((HLOCALL, besides)))
     return next(frame for frame in outside if frame.f_code.co_name not in dispatch)
 
 
 def is_model_code(path: str) -> bool:
     """Whether a file is the user's, a library's or that of one of PyTorch's layers."""
-    return not path.startswith((TORCH, _HLOCALL, contextlib.__file__)) or _LAYERS.match(path) is not None
+    return not path.startswith((TORCH, HLOCALL, contextlib.__file__)) or _LAYERS.match(path) is not None
 
 
 def current_place() -> str:
@@ -51,7 +51,7 @@ def current_place() -> str:
     found = None
     for frame in frames():
         path = frame.f_code.co_filename
-        if path.startswith(_HLOCALL) and frame.f_code.co_name == "call":  # The model's caller.
+        if path.startswith(HLOCALL) and frame.f_code.co_name == "call":  # The model's caller.
             break
         if is_model_code(path) and not (path.startswith(TORCH) and found):
             found = frame

@@ -62,6 +62,6 @@ def test_a_framework_may_round_more_coarsely_than_its_types():
 
 
 def test_a_model_that_differs_from_call_to_call_is_not_taken_for_noise():
-    calls = itertools.count(2)
+    calls = itertools.count(1.01, 0.01)
     with pytest.raises(HloCallError, match="two calls on the example differ in output 0"):
         check(jnp.multiply, lambda w, x: w * x * next(calls))

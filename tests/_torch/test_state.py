@@ -63,6 +63,21 @@ def test_a_state_outside_the_buffers_is_named_and_left_as_it_was(name):
     assert_close([model(sample(3)).detach() for _ in range(2)], [fresh(sample(3)).detach() for _ in range(2)])
 
 
+CALLS = 0
+
+
+def counting_in_a_global(self, h):
+    global CALLS
+    CALLS += 1
+    return h * CALLS
+
+
+def test_a_state_in_a_global_is_named_and_left_as_it_was():
+    with pytest.raises(HloCallError, match="CALLS"):
+        hlocall.from_torch(Net(counting_in_a_global), (sample(3),), check=False)
+    assert CALLS == 0
+
+
 def with_a_lazy_mask(self, h):
     self.held = torch.ones(h.shape[-1]).cumsum(0) if self.held is None else self.held.to(h.device)
     self.last = [h.sin()]
