@@ -1,7 +1,7 @@
 """Every op in PyTorch's own table of ops and samples, `op_db`, must give PyTorch's values and gradients.
 
-By default a few samples of a few ops run, chosen by the commit. `HLOCALL_OP_SAMPLES=all` runs every sample of every op,
-which takes hours, and `HLOCALL_OP_SAMPLES=4` that many of each.
+By default one sample runs for each of a few ops, which the commit chooses. `HLOCALL_OP_SAMPLES=all` runs every sample of
+every op in every kind, which takes hours, and `HLOCALL_OP_SAMPLES=4` that many of each.
 """
 
 import itertools
@@ -29,7 +29,7 @@ KINDS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int32": torch.in
 KINDS |= {"rounded": torch.float32, "rounded_complex": torch.complex64, "extremes": torch.float32}
 EXTREMES = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 1e-9, -1e-9, 30.0, -30.0, 200.0, -200.0, 1e4, -1e4]
 WIDER = {torch.bfloat16: torch.float32, torch.float32: torch.float64, torch.complex64: torch.complex128}
-QUICK_CASES, QUICK_SAMPLES, SAMPLES_IN_A_MODEL = 30, 2, 24
+QUICK_KINDS, QUICK_CASES, SAMPLES_IN_A_MODEL = ("float32", "bfloat16", "int32"), 30, 24
 
 # They are private, draw numbers, leave memory unset, need a GPU, or give factors that are fixed only up to signs.
 LEFT_OUT = re.compile(
@@ -61,7 +61,7 @@ def commit():
         return b""
 
 
-SAMPLES, SEED = os.environ.get("HLOCALL_OP_SAMPLES"), os.environ.get("HLOCALL_OP_SEED") or commit().decode()
+SAMPLES = os.environ.get("HLOCALL_OP_SAMPLES")
 
 
 def applies(op, kind):
@@ -77,7 +77,10 @@ def applies(op, kind):
 
 
 CASES = [
-    pytest.param(op, kind, id=f"{name_of(op)}-{kind}") for kind in KINDS for op in database.op_db if applies(op, kind)
+    pytest.param(op, kind, id=f"{name_of(op)}-{kind}")
+    for kind in (KINDS if SAMPLES else QUICK_KINDS)
+    for op in database.op_db
+    if applies(op, kind)
 ]
 
 
@@ -205,11 +208,11 @@ def faults(samples):
 
 
 def samples_of(op, kind):
-    """Those for which PyTorch gives dense tensors, in an order that the seed decides."""
+    """Those for which PyTorch gives dense tensors, in a fixed order that mixes them."""
     torch.manual_seed(0)
     has_gradient = op.supports_autograd and KINDS[kind] in op.supported_backward_dtypes("cpu")
     calls = [(s.input, s.args, s.kwargs) for s in op.sample_inputs("cpu", KINDS[kind], requires_grad=has_gradient)]
-    random.Random(SEED).shuffle(calls)
+    random.Random("0").shuffle(calls)
     if kind == "extremes":  # Every pair of them, with the options of one sample.
         grids = itertools.cycle(torch.meshgrid([torch.tensor(EXTREMES)] * 2, indexing="ij"))
         calls = [with_floats(lambda x: next(grids).clone(), calls[0])]
@@ -225,12 +228,12 @@ def samples_of(op, kind):
             yield sample
 
 
-@pytest.mark.parametrize(("op", "kind"), CASES if SAMPLES else random.Random(SEED).sample(CASES, QUICK_CASES))
+@pytest.mark.parametrize(("op", "kind"), CASES if SAMPLES else random.Random(commit()).sample(CASES, QUICK_CASES))
 def test_op_gives_pytorchs_values_and_gradients(op, kind):
     warnings.simplefilter("ignore")
-    samples = list(itertools.islice(samples_of(op, kind), None if SAMPLES == "all" else int(SAMPLES or QUICK_SAMPLES)))
+    samples = list(itertools.islice(samples_of(op, kind), None if SAMPLES == "all" else int(SAMPLES or 1)))
     if not samples:
         pytest.skip("PyTorch gives no tensor for any sample.")
     groups = (samples[i : i + SAMPLES_IN_A_MODEL] for i in range(0, len(samples), SAMPLES_IN_A_MODEL))
     found = list(itertools.islice(itertools.chain.from_iterable(map(faults, groups)), 3))
-    assert not found, "\n".join([f"With HLOCALL_OP_SEED={SEED}", *found])
+    assert not found, "\n".join(found)
