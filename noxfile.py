@@ -76,7 +76,7 @@ def peers(session):
 )
 def pytorch(session, packages):
     """The tests of `from_torch`, on the oldest PyTorch that it supports and on the newest."""
-    session.install("-e", ".[torch]", "expecttest", "hypothesis", "pytest", "transformers", *packages)
+    session.install("-e", ".[torch]", "expecttest", "hypothesis", "pytest", "setuptools", "transformers", *packages)
     session.run("pytest", "-q", "tests/_torch", *session.posargs)
 
 

@@ -4,6 +4,7 @@ Stored modules hold these, so none may change its name or its meaning. Those tha
 and those for a custom `backward` in `_pullbacks/custom_backward.py`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from jax.scipy import special
 
 from hlocall._errors import ShapeError
 from hlocall._ir import Builder, Op, Trait, Value
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.runtime_errors import raise_unless_zero
 from hlocall._ops.custom_derivatives import differentiate_as, with_derivative_of
 from hlocall._ops.dirichlet import dirichlet_slope
@@ -143,7 +145,25 @@ def det(op: Op, a: Array) -> Array:
 
 @rule("@hlocall.pinv")
 def pinv(op: Op, a: Array, relative_tolerance: Array) -> Array:
-    return jnp.linalg.pinv(a, rtol=relative_tolerance)
+    """`jnp.linalg.pinv` on JAX 0.10 cannot be differentiated with a traced tolerance."""
+
+    def product(*matrices: Array) -> Array:
+        return functools.reduce(functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST), matrices)
+
+    @custom_jvp
+    def inverse(a: Array, tolerance: Array) -> Array:
+        u, values, vh = jnp.linalg.svd(a, full_matrices=False)
+        values = jnp.where(values <= tolerance[..., None] * values[..., :1], np.inf, values)
+        return product(vh.mT.conj() / values[..., None, :].astype(a.dtype), u.mT.conj())
+
+    @inverse.defjvp
+    def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        """Golub and Pereyra's formula, which holds while the rank stays the same."""
+        a, p, change = primals[0], inverse(*primals), tangents[0].mT.conj()
+        left, right = product(p, p.mT.conj(), change), product(change, p.mT.conj(), p)
+        return p, left - product(left, a, p) + right - product(p, a, right) - product(p, tangents[0], p)
+
+    return inverse(jnp.asarray(a), jnp.asarray(relative_tolerance)) if a.size else a.mT
 
 
 @rule("@hlocall.expm")

@@ -47,6 +47,7 @@ WITHOUT_EXTREMES = re.compile(r"^(byte|char|short|int|long)$|polygamma|igamma|ze
 REFUSED = re.compile(
     r"masked_select|nonzero|argwhere|unique.*|bincount|repeat_interleave|tensor_split|histogramdd|hash_tensor|.*inter-area|linalg.ldl.*|.*polynomial.*|special.airy_ai"
 )
+IS_OLDER = torch.__version__ < "2.16"  # Older releases trace fewer ops, so any may be refused. None may be wrong.
 
 
 def name_of(op):
@@ -191,7 +192,7 @@ def faults(samples):
     except hlocall.HloCallError as error:
         if half := len(samples) // 2:
             yield from itertools.chain(faults(samples[:half]), faults(samples[half:]))
-        elif not REFUSED.fullmatch(name_of(samples[0].op)) or "Internal" in str(error):
+        elif not (IS_OLDER or REFUSED.fullmatch(name_of(samples[0].op))) or "Internal" in str(error):
             yield f"{samples[0]}: {error}"
         return
     for sample, groups in zip(samples, found, strict=True):

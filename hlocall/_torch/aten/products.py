@@ -42,6 +42,12 @@ def linear(out: Out, x: Array, weight: Array, bias: Array | None) -> Array:
     return product if bias is None else lax.add(*operands(out, product, bias))
 
 
+@rule("bilinear")
+def bilinear(out: Out, a: Array, b: Array, weight: Array, bias: Array | None) -> Array:
+    product = jnp.einsum("...i,oij,...j->...o", a, weight, b, optimize=[(0, 1), (0, 1)])
+    return product if bias is None else lax.add(*operands(out, product, bias))
+
+
 def _scaled_sum(out: Out, x: Array, product: Array, beta: Any, alpha: Any) -> Array:
     """Where `beta` is zero, `x` is not read, and may hold NaN."""
     x, product, x_scale, product_scale = operands(out, x, product, beta, alpha)
