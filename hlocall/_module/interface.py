@@ -88,8 +88,8 @@ class Interface(NamedTuple):
         for (root, keys), type, shape in zip(self.paths, types, shapes, strict=True):
             if root not in ("params", "buffers") and len(shape) == len(type.shape) and not type.admits(shape):
                 raise ShapeError(
-                    f"{dotted((root, *keys))} has the shape {shape}, but the model was imported for {type}: a size "
-                    "that is not dynamic is fixed at the example's. Import the model again for these sizes."
+                    f"{dotted((root, *keys))} has the shape {shape}, but the model was imported for {type}, the "
+                    "example's size. Import the model again for these sizes."
                 )
 
     def check_sizes(self, shapes: Sequence[Sequence[int]]) -> None:

@@ -37,8 +37,8 @@ _unrepeatable_p.def_effectful_abstract_eval(lambda x, origin: (x, {_RNG_EFFECT})
 
 def _refuse(*args: Any, origin: Origin) -> Any:
     raise UnsupportedError(
-        f"{origin} draws from a hidden state, so the module can be neither differentiated nor mapped. Pass it a key "
-        "to draw from: rng=jax.random.key(0)."
+        f"The module draws random numbers from a hidden state, as dropout does, at {origin}. So it can be neither "
+        "differentiated nor mapped. Pass it a key to draw from: rng=jax.random.key(0)."
     )
 
 

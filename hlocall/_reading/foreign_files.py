@@ -29,7 +29,7 @@ _BY_START: dict[bytes, _Kind] = {
     rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": (
         "an ONNX model. Convert it to StableHLO with torch-mlir's importer: see docs/other-producers.md.",
     ),
-    rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n[\x01-\x7f][\w./-]+\x12": (
+    rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n[\x01-\x7f][\w./-]+\x12.[A-Z]\w*[\n\x22*]": (  # An HloProto has 0x1a last.
         "a TensorFlow GraphDef. Make a function of it with tf.compat.v1.wrap_function and tf.graph_util."
         "import_graph_def, and import that with hlocall.from_tensorflow.",
         _THEN_SAVE,

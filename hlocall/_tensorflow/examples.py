@@ -66,6 +66,10 @@ def _in_order(tree: Any, example: Any) -> Any:
 def _array(leaf: Any, name: str) -> np.ndarray:
     if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
         raise BindingError(f"The example's {name} is a {type(leaf).__name__}, which XLA lacks. Give a dense array.")
+    if isinstance(leaf, tf.TypeSpec):
+        raise BindingError(
+            f"The example's {name} is a {type(leaf).__name__}. Give an array, whose sizes are then fixed."
+        )
     if hasattr(leaf, "dtype") and (leaf.dtype == tf.string if tf.is_tensor(leaf) else leaf.dtype.kind in "OSU"):
         raise UnsupportedError(f"The example's {name} holds strings. {_TEXT_ADVICE}")
     array = as_numpy(leaf, f"The example's {name}")

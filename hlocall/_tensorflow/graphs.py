@@ -30,7 +30,9 @@ class Graph:
             raise
         except Exception as error:  # It runs the user's code.
             raise UnsupportedError(
-                f"TensorFlow cannot trace it on the example. {type(error).__name__}: {error}"
+                f"TensorFlow cannot trace it on the example. {type(error).__name__}: {error}",
+                "\nA SavedModel takes only the arguments that it was saved with. To train with dropout or batch "
+                "statistics, import the Keras model itself." * ("'training'" in str(error)),
             ) from error
         self.specs, self.captures, self.variables = list(specs), concrete.captured_inputs, concrete.variables
         self.called = [function.graph for function in concrete.graph._functions.values()]

@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.sealed_jaxpr import tracing
 from hlocall._jax.utils import marked, merge_lists, unmarked
 from hlocall._ops.linear_map import LinearMap
@@ -51,7 +52,7 @@ def with_kernel(plain: Function, find: FindKernel, *args: Array) -> Array:
         linear = LinearMap(push, pull, change, jaxpr.out_avals)
         return value(*primals), linear(primals, marked(tangents, moving))[0]
 
-    value: Any = jax.custom_jvp(lambda *args: choice(*args)[0])
+    value: Any = custom_jvp(lambda *args: choice(*args)[0])
     value.defjvp(jvp, symbolic_zeros=True)
     return value(*args)
 

@@ -178,7 +178,7 @@ def test_rng_draws_anew_within_its_bounds():
 
 @pytest.mark.parametrize("transform", [lambda f: jax.vmap(f)(ONES[None]), lambda f: slopes(f, ONES)])
 def test_rng_refuses_what_would_repeat_or_share_a_draw(transform):
-    with pytest.raises(HloCallError, match=r"stablehlo.rng \(line 5\) draws from a hidden state"):
+    with pytest.raises(HloCallError, match=r"hidden state.*stablehlo.rng \(line 5\)"):
         transform(lambda x: hlo_call(NOISY, x))
 
 
