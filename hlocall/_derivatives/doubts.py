@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from hlocall._derivatives.kink_sides import UNALIGNED
 from hlocall._errors import Hint, HloCallWarning, UnsupportedError
 from hlocall._ir import Block, Op, Origin, Trait, Value
 from hlocall._ir.dataflow import Dataflow, Follows
@@ -32,6 +33,7 @@ class Doubt(NamedTuple):
 _MOST_STEPS = 500  # Between a value and a rounding of it.
 _SOLVER = "ends on a comparison of floats, as a solver does, and the slope of its iterations may not be the solution's"
 _CANCELS = "adds and subtracts the same value, as is left of a `stop_gradient` such as a straight-through estimator's"
+_KINKS = "is one of too many kinks to align, so a slope may be wrong exactly where several of them meet"
 _FLAT = (
     "is on the way of an input that reaches the results only through rounding or comparison, so its gradient is zero"
 )
@@ -50,6 +52,7 @@ def find_doubts(block: Block, options: Options) -> dict[int, Doubt]:
     signs = [
         (_solvers, _SOLVER, options.is_from_jax, _is_open, matters),
         (_cancellations, _CANCELS, True, _carries_gradient, dataflow.backward(results, _carries_gradient)),
+        (_unaligned, _KINKS, False, _is_open, matters),
     ]
     for find, reason, is_error, follows, reaching in sorted(signs, key=lambda sign: not sign[2]):
         done: set[Value] = set()
@@ -150,6 +153,10 @@ def _cancellations(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Seque
                 continue
             if cancelled:
                 yield op, cancelled
+
+
+def _unaligned(entry: Block, dataflow: Dataflow) -> Iterator[tuple[Op, Sequence[Value]]]:
+    return ((op, op.operands) for op in entry.walk() if op.name == UNALIGNED)
 
 
 def report(function: str, doubt: Doubt) -> None:

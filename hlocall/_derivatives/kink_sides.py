@@ -45,6 +45,7 @@ _BOUNDED: dict[str, tuple[int, list[tuple[bool, float | int]]]] = {
     "hlocall.clip": (0, [(True, 1), (False, 2)]),
 }
 SIGN = "stablehlo.sign"
+UNALIGNED = "hlocall.unaligned_kinks"
 _JUMPS = ("stablehlo.compare", SIGN)  # On a side these have other values than on the kink itself.
 _ORDER = [_JUMPS[0], *_BOUNDED, _JUMPS[1]]
 # XLA copies the search into each kernel that reads a choice. For an expression of more ops than this, compiling those
@@ -64,6 +65,12 @@ def priority(op: Op) -> int | None:
 def left_minimum(op: Op, a: Array, b: Array) -> Array:
     """At a tie, the slopes are those just to the left of it, where `a < b`."""
     return select(lax.gt(a, b) | lax.ne(b, b), b, a)
+
+
+@elementwise(UNALIGNED, traits=Trait.FINITE_SLOPE | Trait.LINEAR)
+def unaligned_kinks(op: Op, x: Array) -> Array:
+    """Marks the end of an expression that is too large to align, so that its gradient comes with a warning."""
+    return x
 
 
 @elementwise("hlocall.aligned_kinks", attributes="directions leaders")

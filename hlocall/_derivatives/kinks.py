@@ -15,12 +15,14 @@ import math
 
 from hlocall._derivatives.expressions import Expressions, Place, has_slope, held_values, is_inner
 from hlocall._derivatives.kink_groups import Arrays, KinkGroups
-from hlocall._derivatives.kink_sides import SIGN, priority
+from hlocall._derivatives.kink_sides import SIGN, UNALIGNED, priority
 from hlocall._derivatives.recurrences import with_masks_open_at_ties
 from hlocall._ir import Block, Builder, Op, Trait, Value, backward_slice, each_block
 
 _MOST_JOINED = 8  # Of a group of kinks that lies in several expressions, each holds a copy if it has no more than this.
 _MOST_COPIED = 100  # A library function of more ops than this is computed once, outside an expression.
+# XLA needs minutes and gigabytes to compile the search of an expression that is past both of these limits.
+_MOST_KINKS, _MOST_OPS = 64, 500
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -94,6 +96,8 @@ def _aligned(block: Block, are_results_apart: bool, are_masks_open: bool = False
         arrays = {arg: _unmoved(y, builder, costly) for arg, y in zip(region.args, operands, strict=True)}
         if not large and len((region := _with_coinciding_kinks(region, arrays)).results) == 1:
             return None
+        if len(region.results) - 1 > _MOST_KINKS and len(region.ops) > _MOST_OPS:
+            return Op(UNALIGNED, (x,), (Value(x.type),), {}, (), present[0].origin)
         attributes: dict[str, object] = {"directions": _directions(region, arrays, ranks, bool(large))}
         attributes |= {"leaders": int(leader in ops)} if large else {}
         ranks[result := Value(x.type)] = ranks[x]

@@ -13,7 +13,7 @@ from passes import refined
 from scipy.special import digamma, expit
 
 from hlocall import _derivatives, load
-from hlocall._derivatives import kink_sides
+from hlocall._derivatives import kink_sides, kinks
 
 X = np.float32([-1.5, 0, 1, 2])
 
@@ -104,7 +104,16 @@ def test_idiom_spans_a_long_callee_that_is_called_twice():
     assert_close(got, np.float32([0, 0.25 + expit(1) * expit(-1)]))
 
 
-def test_any_number_of_kinks_is_aligned():
+def test_an_expression_too_large_to_compile_keeps_its_own_slopes_and_warns(monkeypatch):
+    def f(x):
+        return sum(jnp.abs(x * k) for k in np.arange(2, 68, dtype=np.float32))
+
+    monkeypatch.setattr(kinks, "_MOST_OPS", 100)
+    with pytest.warns(UserWarning, match="too many kinks"):
+        assert_close(pulled(imported(f, X), X), pulled(f, X))
+
+
+def test_many_kinks_of_a_short_expression_are_aligned():
     def f(x):
         return sum(nn.relu(x * k) - nn.relu(x * -k) for k in np.arange(2, 36, dtype=np.float32))
 
