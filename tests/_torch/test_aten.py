@@ -120,6 +120,7 @@ FUNCTIONS = {
     "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) + torch.cond(x.sum() < 0, torch.sin, torch.cos, (x,)),
     "stft": stft,
     "factors": factors,
+    "windows": lambda x: x * torch.hamming_window(6, False) + torch.hann_window(6) * torch.hann_window(1),
     "a scale that keeps or doubles a size": lambda x: F.interpolate(x[None, None], scale_factor=(1.2, 2.1)),
     "complex functions on an axis and a diagonal": lambda x: joined(torch.complex(x, x - x.detach()).exp().imag, torch.complex(x, x.detach()).sqrt().real),
     "long adaptive windows": lambda x: F.adaptive_avg_pool1d(x.flatten().repeat(1, 3000), 40_001)[:, -9:],

@@ -69,6 +69,16 @@ def logspace(out: Out, start: Any, end: Any, count: Any, base: float) -> Array:
     return jnp.power(convert(base, dtype), linspace(Out(out.shape, dtype), start, end, count))
 
 
+@rule("hamming_window")
+def cosine_window(out: Out, size: Any, is_periodic: bool = True, alpha: float = 0.54, beta: float = 0.46) -> Array:
+    dtype = working_type(out.dtype)
+    angles = iota(out.shape, 0, dtype) * (2 * np.pi / jnp.maximum(convert(size - 1 + is_periodic, dtype), 1))
+    return where(convert(size, np.int32) == 1, 1, alpha - beta * lax.cos(angles))
+
+
+rule("hann_window")(lambda out, size, is_periodic=True: cosine_window(out, size, is_periodic, 0.5, 0.5))
+
+
 @rule("one_hot")
 def one_hot(out: Out, labels: Array, classes: int) -> Array:
     is_hit = broadcast(labels[..., None], out.shape) == iota(out.shape, -1, labels.dtype)

@@ -139,9 +139,15 @@ rule("linalg_inv_ex")(lambda out, a, check_errors: (_solve(a, _identity(a.shape,
 
 @rule("_linalg_det")
 def det(out: list[Out], a: Array) -> Any:
-    """Where a determinant is exactly zero, PyTorch gives it no gradient, unless the matrix has one element."""
+    """Where a determinant is exactly zero, PyTorch gives it no gradient. Some releases except a 1 x 1 matrix."""
     value = marker("det", a, like=out[0])
-    return value if a.shape[-1] == 1 else stop_gradient_where(value == 0, value), *_lazy_factors(a)[:2]
+    if slopes_at(_diagonal_det, (0,) if a.shape[-1] == 1 else (0, 1), 2)[0] == 0:
+        value = stop_gradient_where(value == 0, value)
+    return value, *_lazy_factors(a)[:2]
+
+
+def _diagonal_det(*diagonal: torch.Tensor) -> torch.Tensor:
+    return torch.stack(diagonal).diag().det()
 
 
 @rule("_linalg_slogdet")
