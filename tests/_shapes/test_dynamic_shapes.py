@@ -50,7 +50,7 @@ def with_gradient(f, x):
 @pytest.mark.parametrize("f", FUNCTIONS.values(), ids=FUNCTIONS)
 def test_symbolic_export_has_the_values_and_gradient_of_its_function(f):
     x = normal(5, 4)
-    assert_close(with_gradient(load(exported(f, "n, m")), x), with_gradient(f, x), atol=1e-4)
+    assert_close(with_gradient(load(exported(f, "n, m"), vjp=False), x), with_gradient(f, x), atol=1e-4)
 
 
 def test_one_module_serves_many_shapes():

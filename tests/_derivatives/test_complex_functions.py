@@ -1,0 +1,41 @@
+"""`jax.export` expands some complex functions, whose slopes must still be right on the axes and the diagonals."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close
+from jax import lax
+
+from hlocall import load
+from hlocall._derivatives import recover_complex_functions
+from hlocall._linking import link
+from hlocall._reading import read
+from hlocall._shapes import refine_shapes
+
+Z = np.complex64([[0.5 - 0.5j, 1, 1j, 2 + 2j], [0.3 + 0.7j, -0.5 + 0.5j, 3, -2j]])
+SLOPES = {
+    "exp": (jnp.exp, np.exp(Z)),
+    "log": (jnp.log, 1 / Z),
+    "log1p": (jnp.log1p, 1 / (1 + Z)),
+    "sqrt": (jnp.sqrt, 0.5 / np.sqrt(Z)),
+    "of parts": (lambda z: jnp.exp(lax.complex(z.real * 2, z.imag * 2)), 2 * np.exp(2 * Z)),
+    "one of another": (lambda z: jnp.log(jnp.sqrt(z)), 0.5 / Z),
+}
+
+
+@pytest.mark.parametrize("name", SLOPES)
+def test_a_module_saved_without_its_pullback_has_the_true_slope(name):
+    f, slope = SLOPES[name]
+    module = load(bytes(jax.export.export(jax.jit(f))(Z).serialize()))
+    assert_close(jax.jvp(module, [Z], [Z * 0 + (1 + 2j)]), (f(Z), slope * (1 + 2j)))
+
+
+def test_an_expansion_is_replaced_and_a_near_miss_is_not():
+    def names(text):
+        body = link(read(text), "main", {}).body
+        return [op.name for op in recover_complex_functions(refine_shapes(body, [body.args[0].type])).ops]
+
+    text = jax.export.export(jax.jit(jnp.exp))(Z).mlir_module()
+    assert names(text) == ["stablehlo.exponential"]
+    assert names(text.replace("stablehlo.sine", "stablehlo.tanh"))[-1] == "stablehlo.complex"
