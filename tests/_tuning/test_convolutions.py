@@ -120,7 +120,7 @@ def test_a_batch_that_is_spread_over_devices(axis_type):
 def test_in_a_loop_every_convolution_has_the_layout_of_the_library():
     w = normal(2, 4, 4, 3, 3) / 4
     f = lambda w: lax.scan(lambda x, w: (jnp.tanh(lax.conv(x, w, (1, 1), "SAME")), None), X, w)[0]
-    module = hlocall.load(text_of(f, w))
+    module = hlocall.load(jax.jit(f).lower(w))
     layouts = re.findall(r"dim_numbers = (.*?), window", text_of(jax.grad(lambda w: module(w).sum()), w))
     assert set(layouts) == {"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"}
     assert_close(pulled(module, w), pulled(f, w), 1e-3, 1e-4)
