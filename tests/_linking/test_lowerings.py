@@ -13,7 +13,6 @@ from jax.experimental import pallas
 from jaxlib import lapack, xla_client
 
 from hlocall import HloCallError, hlo_call, load
-from hlocall._jax import compat
 from hlocall._ops.foreign import with_callers_x64
 
 X = normal(4)
@@ -227,7 +226,6 @@ def test_a_kernel_is_found_while_it_waits_for_a_plugin_and_once_the_plugin_has_i
     text = module("%y = stablehlo.custom_call @TARGET(%x) : (T) -> T")
     monkeypatch.setattr(xla_client, "custom_call_targets", lambda platform: {})
     monkeypatch.setattr(xla_client, "_custom_callback", {})
-    monkeypatch.setattr(compat, "private", compat.private.__wrapped__)  # Its cache holds the real tables.
     jax.ffi.register_ffi_target("waiting", handler, platform="made_up")
     load(text.replace("TARGET", "waiting"))
 
