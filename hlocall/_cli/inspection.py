@@ -64,6 +64,8 @@ def inspect(options: argparse.Namespace) -> int:
         say(json.dumps(report, indent=2, default=str))
         return 0
     say(f"Function @{function.name}" + (f" of module @{function.module_name}" if function.module_name else ""))
+    if bundle.producer.reverses_axes and not options.layout:
+        say(f"{bundle.producer.name} reverses the axes of its arrays. To see Julia's shapes, pass --layout col.")
     for key, value in entries.items():
         _section(key, [(i, display.type_of(entry), entry.name or "") for i, entry in enumerate(value)])
     _section("ops", [(count, name) for name, count in ops.items()])
