@@ -46,7 +46,8 @@ def blocks_of(text):
 
 def imports_of(blocks):
     code = "".join(block.code for block in blocks if block.kind == "python")
-    return re.findall(r"^(?:from|import) (\w+)(?: import (\w+))?", code, re.MULTILINE)
+    lines = re.findall(r"^(?:from|import) (\w+(?:, \w+)*)(?: import (\w+))?", code, re.MULTILINE)
+    return [(package, member) for packages, member in lines for package in packages.split(", ")]
 
 
 def _examples():

@@ -70,7 +70,7 @@ def _with_numbered_arrays_in_order(
             ordered = sorted(indices, key=lambda i: numbers[i] or 0)
             if not leaves[indices[0]].sorted_depths:
                 ordered = indices
-            elif signature.producer.is_jax and ordered != indices and not any(p.path for p in signature.parameters):
+            elif signature.parameters and ordered != indices and _is_in_jaxs_order(signature, 0):
                 # JAX may have traced this very dict, so either order may be meant.
                 check_key_order(signature, {i: leaves[i] for i in indices if i < len(signature.parameters)})
                 ordered = indices
@@ -92,12 +92,7 @@ def _by_position(signature: Signature, leaves: Sequence[Leaf], landing: dict[int
         if parameter.path and not parameter.is_keyed and leaf.name is None:
             numbers[parameter.path.root, leaf.argument][i] = parameter.path.keys
     paired = dict(landing)
-    # Only JAX sorts keys. If it recorded a path, the leaf would have matched by name, had JAX traced the same dict.
-    guessed = {
-        i: leaves[source]
-        for i, source in landing.items()
-        if ((path := signature.parameters[i].path) and UNKNOWN_KEY not in path.keys) or not signature.producer.is_jax
-    }
+    guessed = {i: leaves[source] for i, source in landing.items() if not _is_in_jaxs_order(signature, i)}
     for group in numbers.values():
         sources = [landing[i] for i in group]
         if all(group.values()) and any(leaves[source].is_numbered for source in sources):
@@ -107,6 +102,16 @@ def _by_position(signature: Signature, leaves: Sequence[Leaf], landing: dict[int
                 guessed.pop(i, None)
     check_key_order(signature, guessed)
     return paired
+
+
+def _is_in_jaxs_order(signature: Signature, index: int) -> bool:
+    """Only JAX sorts keys. Had JAX traced the caller's dict and recorded its paths, a leaf would have matched by name.
+
+    HLO without metadata has only its instructions' names, such as `Arg_0`, or `p__a__` for `p['a']`.
+    """
+    path = signature.parameters[index].path
+    is_unrecorded = not path or UNKNOWN_KEY in path.keys or "__" in path.root or path.root.startswith("Arg_")
+    return signature.producer.is_jax and is_unrecorded
 
 
 def _by_name(signature: Signature, leaves: Sequence[Leaf]) -> dict[int, int]:

@@ -75,6 +75,13 @@ def test_positions_that_jax_recorded_say_nothing_of_a_dict():
         hlo_call(lowered(lambda *xs: xs[0] - xs[1], *MATRICES[:2]), {"scale": MATRICES[0], "bias": MATRICES[1]})
 
 
+@pytest.mark.parametrize("dialect", ["stablehlo", "hlo"])
+def test_text_from_jax_without_paths_takes_a_dict_in_sorted_order(dialect):
+    tree = {"scale": MATRICES[0], "bias": MATRICES[1]}
+    text = lowered(lambda p: p["scale"] - p["bias"], tree).as_text(dialect)
+    assert_close(hlo_call(text, tree), MATRICES[0] - MATRICES[1])
+
+
 def test_entries_that_their_types_tell_apart_still_bind():
     tree = {"a": {"b": normal(4), "w": normal(3, 4)}, "z": {"b": normal(4, seed=1), "w": normal(4, 4)}}
     want = tree["a"]["b"], tree["a"]["w"], tree["z"]["b"], tree["z"]["w"]
