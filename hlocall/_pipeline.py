@@ -68,8 +68,7 @@ PASSES = {
     "meaning": [
         Pass(_shapes.refine_shapes, takes=lambda job: [job.types]),
         Pass(randomness.thread_rng_key, when=lambda job: job.has_key),
-        Pass(_derivatives.recover_erfc),
-        Pass(_derivatives.recover_complex_functions),
+        Pass(_derivatives.recover_expanded_functions),
         Pass(_derivatives.recover_rescalings),
         Pass(randomness.fence_hidden_rng),
         Pass(_derivatives.refuse_lost_tangents),

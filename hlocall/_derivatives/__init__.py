@@ -2,9 +2,8 @@
 
 from hlocall._derivatives import activations, logarithms, powers
 from hlocall._derivatives.bitcasts import recover_rescalings, refuse_lost_tangents
-from hlocall._derivatives.complex_functions import recover_complex_functions
 from hlocall._derivatives.discarded_work import guard_discarded_work
-from hlocall._derivatives.erfc import recover_erfc
+from hlocall._derivatives.expanded_functions import recover_expanded_functions
 from hlocall._derivatives.idioms import recover_idioms
 from hlocall._derivatives.jax_functions import recover_jax_functions
 from hlocall._derivatives.kinks import align_kinks

@@ -93,11 +93,8 @@ class _Masks:
     def of(self, builder: Builder, demand: Demand, shape: tuple[int, ...]) -> Value:
         def parts(key: tuple[Demand, tuple[int, ...]]) -> list[tuple[Demand, tuple[int, ...]]]:
             atoms = () if key in self.masks else (atom for term in self.ordered(key[0]) for atom in term)
-            return [
-                (x.demand, x.op.type.shape if isinstance(x, Feeds) else key[1])
-                for x in atoms
-                if not isinstance(x, Taken)
-            ]
+            inner = (x for x in atoms if not isinstance(x, Taken))
+            return [(x.demand, x.op.type.shape if isinstance(x, Feeds) else key[1]) for x in inner]
 
         both, either = (functools.partial(builder.apply, name) for name in ("and", "or"))
         for key in reachable([(demand, shape)], parts):
@@ -142,7 +139,7 @@ class _Masks:
         copies = self.early_copies
         missing = backward_slice([pred], self.block.definitions, lambda x: x in self.defined or x in copies)
         copies.update({result: Value(result.type) for op in missing for result in op.results})
-        builder.append(*substitute(Block((), tuple(missing), ()), lambda x: copies.get(x, x)).ops)
+        builder.append(*substitute(Block((), tuple(missing), ()), copies.get).ops)
         return pred if pred in self.defined else copies.get(pred, pred)
 
 

@@ -13,19 +13,8 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 import numpy as np
 
 from hlocall._derivatives.recurrences import copies_of_later_steps, find_cuts
-from hlocall._ir import (
-    Block,
-    Builder,
-    Op,
-    Trait,
-    Value,
-    backward_slice,
-    reachable,
-    remove_dead_code,
-    replace_uses,
-    rewrite,
-    substitute,
-)
+from hlocall._ir import Block, Builder, Op, Trait, Value, backward_slice, reachable, remove_dead_code
+from hlocall._ir.rewriter import replace_uses, rewrite, substitute
 
 _RETURN = "hlocall.return"
 

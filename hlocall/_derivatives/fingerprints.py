@@ -7,14 +7,36 @@
 import hashlib
 import importlib.resources
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
 from hlocall._ir import Block, Op, Trait, Type, Value
 from hlocall._ir.value_numbering import Scope, ValueNumbers
+from hlocall._linking import link
+from hlocall._reading import read
 
 STORED: dict[str, str] = json.loads(importlib.resources.files(__package__).joinpath("fingerprints.json").read_text())
+
+
+def written_by_jax(
+    function: Callable[..., Any], likes: Sequence[Any], x64: bool, platform: str, as_hlo: bool = False, **options: Any
+) -> list[Block]:
+    """What the installed `jit` and `jax.export` write for a function: nothing, if it does not take such arguments.
+
+    `jax.export` and HLO have CHLO's ops written out. `options` are those of `jit`.
+    """
+    with jax.enable_x64(x64), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        jitted = jax.jit(function, **options)
+        try:
+            lowered = jitted.trace(*likes).lower(lowering_platforms=(platform,))
+        except (TypeError, ValueError):
+            return []
+        exported = jax.export.export(jitted, platforms=[platform])(*likes)
+    texts = lowered.as_text(), *([lowered.as_text("hlo")] if as_hlo else []), exported.mlir_module()
+    return [link(read(text), "main", {}).body for text in dict.fromkeys(texts)]
 
 
 def fingerprint(block: Block) -> str:

@@ -5,17 +5,16 @@ be, op for op, what a release of JAX writes for that function.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import jax
 import numpy as np
 from jax import lax
 
-from hlocall._derivatives.fingerprints import STORED, fingerprints_in_line
-from hlocall._ir import Block, Builder, Op, Value, backward_slice, substitute
+from hlocall._derivatives.fingerprints import STORED, fingerprints_in_line, written_by_jax
+from hlocall._ir import Block, Builder, Op, Value
 from hlocall._ir.patterns import comparison, matches, node
-from hlocall._linking import link
-from hlocall._reading import read
 
 add, divide, log, multiply, subtract = map(node, "add divide log multiply subtract".split())
 # A pattern, the names in it of the function's operands, and the functions that hold it.
@@ -39,13 +38,6 @@ def find_inline_functions(block: Block) -> dict[Value, tuple[str, tuple[Value, .
     return found
 
 
-def as_callee(result: Value, operands: tuple[Value, ...], block: Block) -> Block:
-    """A copy of the ops from the operands to the result."""
-    ops = backward_slice([result], block.definitions, operands.__contains__)
-    copies = {x: Value(x.type) for x in (*operands, *(x for op in ops for x in op.results))}
-    return substitute(Block(operands, tuple(ops), (result,)), lambda x: copies.get(x, x))
-
-
 def _marks(block: Block) -> Iterator[tuple[int, tuple[Value, ...], tuple[str, ...]]]:
     builder = Builder()
     builder.definitions.update({x: op for x, op in block.definitions.items() if _is_plain(op)})
@@ -66,12 +58,7 @@ def _is_plain(op: Op) -> bool:
 def installed(name: str, dtype: np.dtype) -> set[str]:
     """The fingerprints of what the installed JAX writes for a function, of scalars and of arrays."""
     found, count = set(), 3 if name == "betainc" else 2
-    for x64 in {True, dtype.itemsize == 8}:
-        for platform, shape in ((platform, shape) for platform in ("cpu", "cuda", "tpu") for shape in ((), (2,))):
-            with jax.enable_x64(x64), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                args, jitted = [jax.ShapeDtypeStruct(shape, dtype)] * count, jax.jit(getattr(lax, name))
-                text = jitted.trace(*args).lower(lowering_platforms=(platform,)).as_text()
-                exported = jax.export.export(jitted, platforms=[platform])(*args)  # This has CHLO's ops written out.
-            for body in (link(read(x), "main", {}).body for x in {text, exported.mlir_module()}):
-                found.add(fingerprints_in_line(body.args, body.ops)[body.results[0]])
+    for x64, platform, shape in itertools.product({True, dtype.itemsize == 8}, ("cpu", "cuda", "tpu"), ((), (2,))):
+        for body in written_by_jax(getattr(lax, name), [jax.ShapeDtypeStruct(shape, dtype)] * count, x64, platform):
+            found.add(fingerprints_in_line(body.args, body.ops)[body.results[0]])
     return found

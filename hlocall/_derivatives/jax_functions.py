@@ -20,15 +20,13 @@ import numpy as np
 from jax import Array, lax, nn
 from jax.scipy import special
 
-from hlocall._derivatives.fingerprints import STORED, fingerprint
-from hlocall._derivatives.inline_functions import as_callee, find_inline_functions
+from hlocall._derivatives.fingerprints import STORED, fingerprint, written_by_jax
+from hlocall._derivatives.inline_functions import find_inline_functions
 from hlocall._errors import UnsupportedError
-from hlocall._ir import Block, Builder, Op, Trait, Type, Value, inline, is_wide, remove_dead_code
+from hlocall._ir import Block, Builder, Op, Trait, Type, Value, fresh_copy, inline, is_wide, remove_dead_code, subgraph
 from hlocall._jax import compat
-from hlocall._linking import link
 from hlocall._ops.custom_derivatives import ACCEPT_OPS, slopes_of, with_slopes
 from hlocall._ops.registry import elementwise
-from hlocall._reading import read
 
 # Elementwise functions whose ops, differentiated one by one, give another result somewhere.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -151,7 +149,7 @@ def recover_jax_functions(entry: Block, finds_inline: bool = True) -> Block:
         def visit_op(op: Op) -> Op:
             if op.results and op.results[0] in in_line:
                 function, operands = in_line[op.results[0]]
-                callee = _with_derivative(function, as_callee(op.results[0], operands, block))
+                callee = _with_derivative(function, fresh_copy(subgraph(operands, op.results[:1], block.definitions)))
                 return Op("func.call", operands, op.results, {}, (callee,), op.origin)
             return op.replace(regions=tuple(map(visit, op.regions))) if op.regions else op
 
@@ -193,14 +191,7 @@ def _lowered(
 ) -> list[str]:
     # An argument of another type than the result was a Python number.
     args = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.dtype != dtype) for x in types]
-    with jax.enable_x64(x64), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        jitted = jax.jit(FUNCTIONS[function], keep_unused=keep_unused)
-        try:
-            text = jitted.trace(*args).lower(lowering_platforms=(platform,)).as_text()
-        except (TypeError, ValueError):  # It does not take such arguments, so it is another function of that name.
-            return []
-        exported = jax.export.export(jitted, platforms=[platform])(*args)  # This has CHLO's ops written out.
-        return [fingerprint(link(read(x), "main", {}).body) for x in {text, exported.mlir_module()}]
+    return list(map(fingerprint, written_by_jax(FUNCTIONS[function], args, x64, platform, keep_unused=keep_unused)))
 
 
 def _with_derivative(function: str, block: Block) -> Block:
@@ -214,8 +205,7 @@ def _with_derivative(function: str, block: Block) -> Block:
             operands.insert(1 if is_above else 2, Value.full(type, -np.inf if is_above else np.inf))
         result, others = builder.emit("hlocall.clip", operands, type), []
     else:
-        value, *others = inline(
-            builder, block, [builder.emit("hlocall.stop_gradient", [x], x.type) for x in block.args]
-        )
+        stopped = [builder.emit("hlocall.stop_gradient", [x], x.type) for x in block.args]
+        value, *others = inline(builder, block, stopped)
         result = builder.emit("hlocall.jax_function", [value, *operands], type, function=function)
     return builder.block(block.args, [result, *others], block.name)

@@ -20,19 +20,7 @@ from jax import Array, lax
 from jax.scipy.sparse import linalg
 
 from hlocall._errors import UnsupportedError
-from hlocall._ir import (
-    Block,
-    Builder,
-    Op,
-    Trait,
-    Value,
-    each_block,
-    reachable,
-    replace_uses,
-    rewrite,
-    substitute,
-    users,
-)
+from hlocall._ir import Block, Builder, Op, Trait, Value, each_block, fresh_copy, reachable, rewrite, substitute, users
 from hlocall._ir.dataflow import is_linear
 from hlocall._jax.runtime_errors import raise_unless_zero
 from hlocall._ops import Region, rule
@@ -58,8 +46,7 @@ def recover_linear_solvers(block: Block) -> Block:
         if (system := _system(loop, guesses, before)) is None:
             return None
         stopped = {x: builder.emit("hlocall.stop_gradient", [x], x.type) for x in loop.uses if x.is_floating}
-        own = loop.replace(operands=(), results=tuple(Value(x.type) for x in loop.results))
-        own = replace_uses(own, stopped).replace(operands=tuple(stopped.get(x, x) for x in loop.operands))
+        (own,) = fresh_copy(substitute(Block((), (loop,), ()), stopped.get)).ops
         (sides, linear_map), restarts = system, any(op.name == loop.name for op in loop.regions[1].walk())
         operands, results = (*(own.results[i] for i in used), *sides), tuple(loop.results[i] for i in used)
         return [own, Op("hlocall.solution", operands, results, {"restarts": restarts}, (linear_map,), loop.origin)]
@@ -80,21 +67,14 @@ def _system(loop: Op, guesses: Sequence[Value], before: Sequence[Op]) -> tuple[l
     for op in before:
         if not varying.isdisjoint(op.uses):
             varying.update(op.results)
-    residuals = [
-        op
-        for op in before
-        if op.name == "stablehlo.subtract"
-        and op.results[0] in needed
-        and op.operands[0] in measured
-        and op.operands[1] in varying
-    ][-len(guesses) :]
+    differences = (op for op in before if op.name == "stablehlo.subtract" and op.results[0] in needed)
+    residuals = [op for op in differences if op.operands[0] in measured and op.operands[1] in varying][-len(guesses) :]
     if [op.type for op in residuals] != [x.type for x in guesses]:
         return None
     sides, images = zip(*(op.operands for op in residuals), strict=True)
     inner = set(reachable(images, lambda x: [] if x in guesses else filter(varying.__contains__, operands_of(x))))
     ops = tuple(op for op in before if any(x in inner and x not in guesses for x in op.results))
-    copies = {x: Value(x.type) for x in (*guesses, *(x for op in ops for x in op.results))}
-    linear_map = substitute(Block(tuple(guesses), ops, images), lambda x: copies.get(x, x))
+    linear_map = fresh_copy(Block(tuple(guesses), ops, images))
     is_whole = inner.issuperset(guesses) and not any(op.name == loop.name for op in linear_map.walk())
     return (list(sides), linear_map) if is_whole and is_linear(linear_map, linear_map.args) else None
 

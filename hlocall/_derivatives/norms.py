@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hlocall._derivatives.expressions import Expressions, is_inner
-from hlocall._ir import Block, Builder, Op, Trait, Value, backward_slice, each_block
+from hlocall._ir import Block, Builder, Op, Trait, Value, each_block, subgraph
 from hlocall._ops import Region, evaluate
 from hlocall._ops.custom_derivatives import differentiate_as, with_slopes
 from hlocall._ops.elementwise import convert, scalar, select
@@ -65,9 +65,8 @@ def function_of_norm(op: Op, expression: Region, *leaves: Array) -> Array:
         result, fixed = value(*leaves), lax.stop_gradient(leaves)
         for norm in block.results[1:]:
             (squares,) = block.definitions[norm].operands
-            (s,) = evaluate(Block(block.args, tuple(backward_slice([squares], block.definitions)), (squares,)), leaves)
-            rest = backward_slice(block.results[:1], block.definitions, {norm}.__contains__)
-            of_norm = Block((norm, *block.args), tuple(rest), block.results[:1])
+            (s,) = evaluate(subgraph(block.args, [squares], block.definitions), leaves)
+            of_norm = subgraph((norm, *block.args), block.results[:1], block.definitions)
             result = _plus_slope(result, convert(s, result.dtype), _half_curvature(of_norm, s, fixed))
         return result
 

@@ -11,18 +11,8 @@ import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 
-from hlocall._ir import (
-    Block,
-    Builder,
-    Op,
-    Trait,
-    Value,
-    backward_slice,
-    reachable,
-    remove_dead_code,
-    replace_uses,
-    rewrite,
-)
+from hlocall._ir import Block, Builder, Op, Trait, Value, backward_slice, reachable, remove_dead_code
+from hlocall._ir.rewriter import replace_uses, rewrite
 
 _MOST_COPIES = 3  # Connected work is cut only if its expressions would hold more copies of it than this.
 _MOST_SHARED = 100  # Of work that is cut, a shared value is still copied if it takes no more ops than this.

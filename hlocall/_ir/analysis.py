@@ -1,7 +1,7 @@
 """Which ops read a value, and which ops a value depends on."""
 
 import collections
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from hlocall._ir.nodes import Block, Op, Value
@@ -40,6 +40,11 @@ def backward_slice(
         return [definitions[value] for value in values if value in definitions and not stop(value)]
 
     return reachable(producers(values), lambda op: producers(op.uses))
+
+
+def subgraph(args: Sequence[Value], results: Sequence[Value], definitions: Mapping[Value, Op]) -> Block:
+    """The block that computes these results from these arguments. It captures whatever else it needs."""
+    return Block(tuple(args), tuple(backward_slice(results, definitions, set(args).__contains__)), tuple(results))
 
 
 def dependent_slice(

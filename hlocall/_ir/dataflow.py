@@ -69,9 +69,7 @@ def _flows(op: Op) -> Iterable[tuple[Value, Value]]:
     if op.name == "stablehlo.optimization_barrier":
         return in_order([op.operands], [op.results])
     # The first region of a `select_and_scatter` sees only its first operand.
-    seen = [
-        op.operands[:1] if op.name == "stablehlo.select_and_scatter" else op.operands,
-        *[op.operands] * len(outputs),
-    ]
+    first = op.operands[:1] if op.name == "stablehlo.select_and_scatter" else op.operands
+    seen = first, *[op.operands] * len(outputs)
     entering = [pair for xs, region in zip(seen, op.regions, strict=False) for pair in everywhere(xs, region.args)]
     return [*entering, *everywhere(itertools.chain(op.operands, *outputs), op.results)]

@@ -102,6 +102,10 @@ class Op:
     regions: tuple[Block, ...]
     origin: Origin
 
+    @classmethod
+    def unary(cls, name: str, operand: Value, result: Value, origin: Origin, **attributes: Any) -> Op:
+        return cls(name, (operand,), (result,), attributes, (), origin)
+
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
 

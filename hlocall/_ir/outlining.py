@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 from hlocall._ir.analysis import users
 from hlocall._ir.nodes import Block, Op, Value
-from hlocall._ir.rewriter import substitute
+from hlocall._ir.rewriter import fresh_copy
 
 
 def outlined(name: str, ops: Sequence[Op], results: Sequence[Value]) -> Op:
     """An op that gives these results by running a copy of `ops`. Its region captures nothing."""
     block = Block((), tuple(ops), tuple(results))
-    copies = {x: Value(x.type) for x in (*block.captures, *block.definitions)}
-    region = substitute(block.replace(args=block.captures), lambda x: copies.get(x, x))
+    region = fresh_copy(block.replace(args=block.captures))
     return Op(name, block.captures, block.results, {}, (region,), ops[0].origin)
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from hlocall._ir.builder import Builder
-from hlocall._ir.nodes import Block, Op, Value
+from hlocall._ir.nodes import Block, Op, Origin, Value
 
 Pass = Callable[[Block], Block]
 Replace = Callable[[Builder, Op], Op | Sequence[Op] | None]
@@ -53,18 +53,17 @@ def each_block(transform: Pass, enter: Callable[[Op], bool] = lambda op: True) -
     return run
 
 
-def substitute(entry: Block, new_value: Callable[[Value], Value]) -> Block:
-    """The block with `new_value(value)` for each value in and under it, where it is defined and where it is used."""
+def substitute(entry: Block, new_value: Callable[[Value], Value | None]) -> Block:
+    """The block with `new_value(value)`, unless that is None, wherever a value in or under it is defined or used."""
     new_value = functools.cache(new_value)
 
     def new(values: Sequence[Value]) -> tuple[Value, ...]:
-        return tuple(map(new_value, values))
+        return tuple(new_value(x) or x for x in values)
 
     def in_op(op: Op) -> Op:
         operands, results = new(op.operands), new(op.results)
-        return (
-            op if (operands, results) == (op.operands, op.results) else op.replace(operands=operands, results=results)
-        )
+        is_same = (operands, results) == (op.operands, op.results)
+        return op if is_same else op.replace(operands=operands, results=results)
 
     def in_block(block: Block) -> Block:
         parts = new(block.args), tuple(map(in_op, block.ops)), new(block.results)
@@ -73,17 +72,28 @@ def substitute(entry: Block, new_value: Callable[[Value], Value]) -> Block:
     return each_block(in_block)(entry)
 
 
+def fresh_copy(block: Block, args: Sequence[Value] | None = None) -> Block:
+    """A copy that defines values of its own, and so may stand beside the block. Its arguments are `args`, if given."""
+    copies = {x: Value(x.type) for x in (*block.args, *block.definitions)}
+    return substitute(block, (copies if args is None else copies | dict(zip(block.args, args, strict=True))).get)
+
+
 def inline(builder: Builder, block: Block, args: Sequence[Value]) -> tuple[Value, ...]:
     """Append a copy of a block's ops that reads these arguments, and give its results."""
-    copies = dict(zip(block.args, args, strict=True)) | {x: Value(x.type) for x in block.definitions}
-    copy = substitute(block, lambda x: copies.get(x, x))
+    copy = fresh_copy(block, args)
     builder.append(*copy.ops)
     return copy.results
+
+
+def conversions(sources: Sequence[Value], targets: Sequence[Value], origin: Origin) -> list[Op]:
+    """Ops that give each target from its source, unless it is that source or a constant."""
+    pairs = zip(sources, targets, strict=True)
+    return [Op.unary("stablehlo.convert", x, y, origin) for x, y in pairs if y is not x and not y.is_constant]
 
 
 def replace_uses(op: Op, new: Mapping[Value, Value]) -> Op:
     """The op, reading other values in the place of some, in its regions too."""
     if new.keys().isdisjoint(op.uses):
         return op
-    (reading,) = substitute(Block((), (op.replace(results=()),), ()), lambda x: new.get(x, x)).ops
+    (reading,) = substitute(Block((), (op.replace(results=()),), ()), new.get).ops
     return reading.replace(results=op.results)

@@ -76,9 +76,8 @@ def thread_state(
         inner.append(*body.ops)
         results, args = (*body.results, *inline(inner, cond, body.results)), (*body.args, Value(first.type))
         regions = Block(args, (), args[-1:]), Block(args, tuple(inner.ops), results)
-        return loop.replace(
-            operands=(*loop.operands, first), results=(*loop.results, Value(first.type)), regions=regions
-        )
+        operands = *loop.operands, first
+        return loop.replace(operands=operands, results=(*loop.results, Value(first.type)), regions=regions)
 
     threaded = through(rewrite_everywhere(entry, rotate, "stablehlo.while"), start)
     return threaded.replace(results=threaded.results[:-1]), threaded.results[-1]

@@ -46,9 +46,7 @@ class ValueNumbers:
         if op.name == "stablehlo.convert" and op.type == op.operands[0].type:
             return operands
         regions = tuple(self.of_region(region, scope, depth + 1) for region in op.regions)
-        # The user's own code may have effects, or draw random numbers.
-        attributes = (
-            op if op.name in ("hlocall.lowering", "hlocall.custom_call") else repr(sorted(op.attributes.items()))
-        )
+        is_users_code = op.name in ("hlocall.lowering", "hlocall.custom_call")  # It may have effects, or draw numbers.
+        attributes = op if is_users_code else repr(sorted(op.attributes.items()))
         key = self.number(op.name, operands, regions, attributes)
         return tuple(self.number(key, position, x.type) for position, x in enumerate(op.results))

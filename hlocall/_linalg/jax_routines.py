@@ -17,21 +17,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hlocall._derivatives.fingerprints import exact_fingerprint
+from hlocall._derivatives.fingerprints import exact_fingerprint, written_by_jax
 from hlocall._ir import Block, Builder, Op, Type, Value, is_wide, rewrite_everywhere
 from hlocall._linalg.matrices import ROUTINE
-from hlocall._linking import link
 from hlocall._ops import rule
 from hlocall._ops.custom_derivatives import differentiate_as, with_derivative_of
-from hlocall._reading import read
 
-# By the number of its results, what an SVD gives, and the calls that it may be.
+_SVD_RESULTS = {1: ("s",), 3: ("u", "s", "vt")}  # By their number.
 _SVDS = {
-    count: (
-        gives,
-        [functools.partial(lax.linalg.svd, full_matrices=full, compute_uv=count > 1) for full in (True, False)],
-    )
-    for count, gives in {1: ("s",), 3: ("u", "s", "vt")}.items()
+    count: [functools.partial(lax.linalg.svd, full_matrices=full, compute_uv=count > 1) for full in (True, False)]
+    for count in _SVD_RESULTS
 }
 
 
@@ -42,7 +37,7 @@ def recover_jax_routines(entry: Block) -> Block:
         if name not in ("det", "svd") or len(callee.args) != 1 or not callee.args[0].type.is_static:
             return None
         if name == "svd" and len(call.results) in _SVDS and any(x.name.startswith("qdwh") for x in callee.blocks()):
-            gives, calls = _SVDS[len(call.results)]
+            gives, calls = _SVD_RESULTS[len(call.results)], _SVDS[len(call.results)]
             svd = Op(ROUTINE + "gesvd", call.operands, call.results, {"gives": gives}, (), call.origin)
             return [svd] if _is_one_of(callee, calls, "tpu") else None
         is_eliminated = name == "det" and any(op.name == "stablehlo.divide" for op in callee.walk())
@@ -62,14 +57,8 @@ def _is_one_of(callee: Block, functions: list[Any], platform: str) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _installed(function: Callable[[Array], Any], type: Type, platform: str, x64: bool) -> set[str]:
-    with jax.enable_x64(x64), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        jitted, like = jax.jit(function), jax.ShapeDtypeStruct(type.shape, type.dtype)
-        try:
-            text = jitted.trace(like).lower(lowering_platforms=(platform,)).as_text()
-        except (TypeError, ValueError):  # It does not take such an array, so this is another function of that name.
-            return set()
-        exported = jax.export.export(jitted, platforms=[platform])(like)  # This has CHLO's ops written out.
-    return {exact_fingerprint(link(read(x), "main", {}).body) for x in {text, exported.mlir_module()}}
+    likes = [jax.ShapeDtypeStruct(type.shape, type.dtype)]
+    return set(map(exact_fingerprint, written_by_jax(function, likes, x64, platform)))
 
 
 @rule("hlocall.small_det")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from hlocall._ir import Block, Builder, Op, Type, Value, backward_slice, each_block, remove_dead_code, rewrite
+from hlocall._ir import Block, Builder, Op, Type, Value, backward_slice, each_block, remove_dead_code, rewrite, subgraph
 from hlocall._ir.dataflow import Dataflow
 from hlocall._ir.patterns import Bindings, Node, Pattern, matches, node
 from hlocall._linalg.matrices import ROUTINE
@@ -175,19 +175,12 @@ class _Fusion:
         """
         lu, gathering = bound["lu"], self.definitions[bound["diagonal"]]
         places = np.arange(lu.type.size, dtype=np.float64).reshape(lu.shape)
-        builder = Builder(self.builder)
-        builder.append(
-            probe := gathering.replace(
-                operands=(Value.of(places), bound["indices"]),
-                results=(Value(Type(gathering.type.shape, places.dtype)),),
-            )
-        )
-        gathered = constant_value(builder, probe.results[0])
+        builder, result = Builder(self.builder), Value(Type(gathering.type.shape, places.dtype))
+        builder.append(gathering.replace(operands=(Value.of(places), bound["indices"]), results=(result,)))
+        gathered = constant_value(builder, result)
         if lu.shape[-1] != lu.shape[-2] or gathered is None or not np.array_equal(gathered, places.diagonal(0, -2, -1)):
             return False
-        sign = Block(
-            (), tuple(backward_slice([bound["sign"]], self.definitions, getrf.results.__contains__)), (bound["sign"],)
-        )
+        sign = subgraph(getrf.results, [bound["sign"]], self.definitions).replace(args=())
         sloped = Dataflow(sign).backward(sign.results, lambda op, x, y: x.is_floating and y.is_floating)
         swaps = any(self.source(x, name) is getrf for x in sign.captures for name in ("pivots", "swaps"))
         has_phase = lu.type.kind == "f" or bound["signed"] is not bound["sign"]

@@ -14,6 +14,7 @@ import numpy as np
 
 from hlocall._errors import ReadError, UnsupportedError
 from hlocall._ir import DTYPES, Block, Op, Origin, Trait, Type, Value
+from hlocall._ir.rewriter import conversions
 from hlocall._ir.types import Quantization
 from hlocall._ops import rule_for
 from hlocall._ops.annotations import identity
@@ -39,8 +40,7 @@ def without_quantized_types(entry: Block) -> Block:
         return entry
     lowering, origin = _Lowering(entry), Origin("a quantized parameter or result", entry.name, None)
     body, args = lowering.block(entry), [Value(_stored(x.type)) if x.type.quantization else x for x in entry.args]
-    ops = [_convert(x, codes, origin) for x, codes in zip(args, body.args, strict=True) if x is not codes]
-    ops += body.ops
+    ops = [*conversions(args, body.args, origin), *body.ops]
     results = [
         _then(ops, "stablehlo.convert", codes, _stored(x.type), origin) if x.type.quantization else codes
         for x, codes in zip(entry.results, body.results, strict=True)
@@ -52,12 +52,8 @@ def _stored(type: Type) -> Type:
     return type._replace(quantization=None)
 
 
-def _convert(x: Value, result: Value, origin: Origin) -> Op:
-    return Op("stablehlo.convert", (x,), (result,), {}, (), origin)
-
-
 def _then(ops: list[Op], name: str, x: Value, type: Type, origin: Origin, **attributes: Quantization) -> Value:
-    ops.append(Op(name, (x,), (result := Value(type),), attributes, (), origin))
+    ops.append(Op.unary(name, x, result := Value(type), origin, **attributes))
     return result
 
 
@@ -174,7 +170,7 @@ class _Lowering:
         ops.append(Op(op.name, tuple(operands), tuple(inner), attributes, regions, origin))
         for x, value, type in zip(op.results, inner, given, strict=True):
             final = self.changed(ops, value, type, x.type, origin)
-            ops.append(Op("hlocall.identity", (final,), (self.plain(x),), {}, (), origin))
+            ops.append(Op.unary("hlocall.identity", final, self.plain(x), origin))
 
     def working_types(self, op: Op) -> tuple[Sequence[Type], Sequence[Type]]:
         """The types in which the op takes its operands and gives its results. Only their elements count."""

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hlocall._ir import Block, Builder, Op, Origin, Trait, Value, backward_slice, each_block, remove_dead_code, rewrite
+from hlocall._ir import Block, Builder, Op, Trait, Value, backward_slice, each_block, remove_dead_code, rewrite
 from hlocall._loops.row_accesses import Rows, find_rows, invariant_ops
 from hlocall._loops.trip_counts import count, most_trips
 from hlocall._ops import Region, rule
@@ -43,7 +43,8 @@ def _recover(outer: Builder, loop: Op) -> Op | list[Op]:
         if op not in stacks:
             return op
         row, update = stacks[op].row, stacks[op].rows.update
-        return _reshape(loop.origin, update, row) if update else _reshape(loop.origin, row, op.results[0])
+        source, target = (update, row) if update else (row, op.results[0])
+        return Op.unary("stablehlo.reshape", source, target, loop.origin)
 
     def carried(values: Sequence[Value]) -> tuple[Value, ...]:
         return tuple(value for i, value in enumerate(values) if i not in writes)
@@ -99,7 +100,7 @@ class _Stack:
             x = self._emit("hlocall.put", [self._band_of(buffer), self.places, x], self.band, axis=self.rows.axis)
         # Written as one update, so that an enclosing loop can recognise it as its own row.
         update = Op("stablehlo.dynamic_update_slice", (buffer, x, *self.corner), (result,), {}, (), self.origin)
-        return _reshape(self.origin, x, result) if x.shape == result.shape else update
+        return Op.unary("stablehlo.reshape", x, result, self.origin) if x.shape == result.shape else update
 
     def _band_of(self, buffer: Value) -> Value:
         if any(isinstance(x, Value) for x in self.rows.corner):
@@ -112,10 +113,6 @@ class _Stack:
 
     def _emit(self, name: str, operands: Sequence[Value], shape: Sequence[int], **attributes: object) -> Value:
         return self.builder.emit(name, operands, self.type.with_shape(shape), **attributes)
-
-
-def _reshape(origin: Origin, operand: Value, result: Value) -> Op:
-    return Op("stablehlo.reshape", (operand,), (result,), {}, (), origin)
 
 
 @rule("hlocall.scan", attributes="length carries reverse segment", traits=Trait.CONTROL_FLOW)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hlocall import _limits
-from hlocall._ir import Block, Op, Trait, Value, backward_slice
+from hlocall._ir import Block, Op, Trait, Value, subgraph
 from hlocall._ir.constant_folding import compute
 
 Series = dict[Value, np.ndarray]  # For each scalar or short vector, a row of its elements for each trip.
@@ -65,7 +65,7 @@ def most_trips(loop: Op) -> int | None:
 
 
 def _slice_for(block: Block, values: Sequence[Value]) -> Block:
-    return Block(block.args, tuple(backward_slice(values, block.definitions)), tuple(values))
+    return subgraph(block.args, values, block.definitions)
 
 
 def _at(trips: range, start: np.ndarray, step: np.ndarray) -> np.ndarray:

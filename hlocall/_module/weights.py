@@ -9,7 +9,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from hlocall._errors import UnsupportedError
-from hlocall._ir import Block, Builder, Function, Op, Path, Trait, Value, rewrite_everywhere, substitute, users
+from hlocall._ir import (
+    Block,
+    Builder,
+    Function,
+    Op,
+    Path,
+    Trait,
+    Value,
+    fresh_copy,
+    rewrite_everywhere,
+    substitute,
+    users,
+)
 
 # Which constants a name stands for, in terms of the source alone: a digest, and a count of the equal ones before it.
 Selection = dict[str, list[tuple[str, int]]]
@@ -139,7 +151,7 @@ def lift(function: Function, weights: Mapping[str, Sequence[Value]]) -> Function
     """The function that takes these constants as its first parameters."""
     parameters = tuple(Value(group[0].type) for group in weights.values())
     scope = {value: new for group, new in zip(weights.values(), parameters, strict=True) for value in group}
-    body = _pass_captures_to_callees(substitute(function.body, lambda value: scope.get(value, value)))
+    body = _pass_captures_to_callees(substitute(function.body, scope.get))
     paths = tuple(Path("weights", (name,)) for name in weights)
     return dataclasses.replace(function, body=body.replace(args=parameters + body.args), paths=paths + function.paths)
 
@@ -172,10 +184,7 @@ def lift_alike(function: Function, lifts: Sequence[Selection], pullback: Functio
 def _pass_captures_to_callees(entry: Block) -> Block:
     """A region may capture the weights that it uses. A callee may not, so it takes them as further arguments."""
 
-    @functools.cache
-    def closed(callee: Block) -> Block:
-        parameters = {value: Value(value.type) for value in callee.captures}
-        return substitute(callee.replace(args=callee.args + callee.captures), lambda x: parameters.get(x, x))
+    closed = functools.cache(lambda callee: fresh_copy(callee.replace(args=callee.args + callee.captures)))
 
     def close(builder: Builder, op: Op) -> Op | None:
         return op.replace(operands=op.uses, regions=(closed(op.regions[0]),)) if op.regions[0].captures else None

@@ -104,7 +104,7 @@ def fence_hidden_rng(entry: Block) -> Block:
 
     def fences(sources: tuple[Value, ...], targets: tuple[Value, ...]) -> list[Op]:
         pairs = zip(sources, targets, strict=True)
-        return [Op("hlocall.unrepeatable", (source,), (target,), {}, (), first.origin) for source, target in pairs]
+        return [Op.unary("hlocall.unrepeatable", source, target, first.origin) for source, target in pairs]
 
     ops = (*fences(args, entry.args), *entry.ops, *fences(entry.results, results))
     return Block(args, ops, results, entry.name)

@@ -21,23 +21,9 @@ import numpy as np
 from jax import Array
 
 from hlocall._derivatives.doubts import tolerance_loops
-from hlocall._ir import (
-    DTYPES,
-    Block,
-    Builder,
-    Op,
-    Origin,
-    Trait,
-    Type,
-    Value,
-    each_block,
-    inline,
-    remove_dead_code,
-    rewrite,
-    rewrite_everywhere,
-    substitute,
-)
+from hlocall._ir import DTYPES, Block, Builder, Op, Origin, Trait, Type, Value, remove_dead_code
 from hlocall._ir.dataflow import Dataflow
+from hlocall._ir.rewriter import conversions, each_block, inline, rewrite, rewrite_everywhere, substitute
 from hlocall._ops.contraction import dot_numbers
 from hlocall._ops.custom_derivatives import with_derivative_of
 from hlocall._ops.registry import elementwise
@@ -52,22 +38,10 @@ _BOUND_TO_TYPES = {
     *("stablehlo.bitcast_convert", "stablehlo.rng", "stablehlo.rng_bit_generator", "chlo.next_after"),
     *(f"hlocall.{name}" for name in "custom_call keyed_rng lowering opaque_bitcast rescaled truncated".split()),
 }
-_PRODUCTS = (
-    "stablehlo.convolution",
-    "stablehlo.dot",
-    "stablehlo.dot_general",
-    "stablehlo.einsum",
-    "chlo.ragged_dot",
-    "@hlocall.transposed_convolution",
-)
-_READING_ANGLES = ("stablehlo.complex", "stablehlo.cosine", "stablehlo.sine", "stablehlo.tan", "chlo.tan")
-_ONLY_COPY = (
-    "stablehlo.dynamic_slice",
-    "stablehlo.gather",
-    "stablehlo.torch_index_select",
-    "hlocall.split",
-    "@hlocall.take",
-)
+_PRODUCTS = """stablehlo.convolution stablehlo.dot stablehlo.dot_general stablehlo.einsum chlo.ragged_dot
+@hlocall.transposed_convolution""".split()
+_READING_ANGLES = "stablehlo.complex stablehlo.cosine stablehlo.sine stablehlo.tan chlo.tan".split()
+_ONLY_COPY = "stablehlo.dynamic_slice stablehlo.gather stablehlo.torch_index_select hlocall.split @hlocall.take".split()
 
 
 def main_float_type(entry: Block) -> np.dtype | None:
@@ -75,10 +49,8 @@ def main_float_type(entry: Block) -> np.dtype | None:
     for values in entry.args, entry.results, entry.values():
         counts: collections.Counter[np.dtype] = collections.Counter()
         for x in values:
-            if (
-                dtype := ml_dtypes.finfo(x.type.dtype).dtype if x.is_floating else None
-            ) is not None and dtype in FLOAT_TYPES:
-                counts[np.dtype(dtype)] += max(1, abs(x.type.size))
+            if x.is_floating and (dtype := np.dtype(ml_dtypes.finfo(x.type.dtype).dtype)) in FLOAT_TYPES:
+                counts[dtype] += max(1, abs(x.type.size))
         if counts:
             return counts.most_common(1)[0][0]
     return None
@@ -118,10 +90,8 @@ def change_float_type(
     if new.itemsize == 2:
         block = each_block(functools.partial(_with_narrow_products, new, masked, _precise_products(block)))(block)
     builder.ops = list(block.ops)
-    dtypes = seen(entry.results, kept_results)
-    return builder.block(
-        args, [_rounded(builder, x, dtype, masked) for x, dtype in zip(block.results, dtypes, strict=True)], entry.name
-    )
+    pairs = zip(block.results, seen(entry.results, kept_results), strict=True)
+    return builder.block(args, [_rounded(builder, x, dtype, masked) for x, dtype in pairs], entry.name)
 
 
 def _retyped(entry: Block, types: Mapping[np.dtype, np.dtype]) -> Block:
@@ -131,16 +101,8 @@ def _retyped(entry: Block, types: Mapping[np.dtype, np.dtype]) -> Block:
         """Conversions around the op, which do nothing until the values outside them change their types."""
         operands, results = (tuple(Value(x.type, x.data) for x in values) for values in (op.operands, op.results))
         kept.update(operands + results)
-
-        def conversions(sources: Sequence[Value], targets: Sequence[Value]) -> list[Op]:
-            pairs = zip(sources, targets, strict=True)
-            return [Op("stablehlo.convert", (x,), (y,), {}, (), op.origin) for x, y in pairs if not y.is_constant]
-
-        return [
-            *conversions(op.operands, operands),
-            op.replace(operands=operands, results=results),
-            *conversions(results, op.results),
-        ]
+        before, after = conversions(op.operands, operands, op.origin), conversions(results, op.results, op.origin)
+        return [*before, op.replace(operands=operands, results=results), *after]
 
     def new_value(x: Value) -> Value:
         dtype = types.get(x.type.dtype, x.type.dtype)
@@ -179,21 +141,14 @@ def _masked_values(entry: Block, dtype: np.dtype) -> set[Value]:
         traits = Trait.GUARD, Trait.MOVES_ELEMENTS, Trait.CONTROL_FLOW
         return op.name in (*names, "hlocall.log_softmax") or any(map(op.has, traits))
 
-    starts = [
-        x
-        for op in entry.walk()
-        if passes(op) and any(_overflows(x, dtype, _HUGE) for x in op.operands)
-        for x in op.results
-    ]
+    masking = [op for op in entry.walk() if passes(op) and any(_overflows(x, dtype, _HUGE) for x in op.operands)]
+    starts = [x for op in masking for x in op.results]
     return Dataflow(entry).forward(starts, passes) | {x for x in entry.results if _overflows(x, dtype, _HUGE)}
 
 
 def _rounded(builder: Builder, x: Value, dtype: np.dtype, masked: set[Value]) -> Value:
-    if (
-        (widening := builder.made_by(x, "stablehlo.convert"))
-        and widening.operands[0].type.dtype == dtype
-        and x.type.dtype == _F32
-    ):
+    widening = builder.made_by(x, "stablehlo.convert")
+    if widening and widening.operands[0].type.dtype == dtype and x.type.dtype == _F32:
         return widening.operands[0]
     if x in masked and x.type.dtype != dtype:
         return builder.emit("hlocall.saturate", [x], Type(x.shape, dtype))
@@ -227,11 +182,9 @@ def _with_narrow_products(dtype: np.dtype, masked: set[Value], precise: set[Op],
             narrow.get(x) or _rounded(builder, x, dtype, masked) if x.is_floating else x for x in op.operands
         )
         narrow.update({x: Value(Type(x.shape, dtype)) for x in op.results})
-        attributes = {
-            key: value for key, value in op.attributes.items() if key not in ("algorithm", "precision_config")
-        }
+        attributes = {key: x for key, x in op.attributes.items() if key not in ("algorithm", "precision_config")}
         inner = op.replace(operands=operands, results=tuple(narrow[x] for x in op.results), attributes=attributes)
-        return [inner, *(Op("stablehlo.convert", (narrow[x],), (x,), {}, (), op.origin) for x in op.results)]
+        return [inner, *conversions(inner.results, op.results, op.origin)]
 
     return remove_dead_code(rewrite(block, replace))
 

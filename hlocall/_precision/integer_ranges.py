@@ -125,16 +125,11 @@ class Ranges:
             return [_sum(terms[0], 1 + math.prod(op.get("window_dimensions") or [first[i] for i in op["dimensions"]]))]
         # A body that only chooses, as an argmax's does, stays inside the range of what it is given.
         choices = ("stablehlo.select", "stablehlo.maximum", "stablehlo.minimum", "stablehlo.compare")
-        if any(
-            inner.name not in choices and any(x.type.kind in "iu" for x in inner.operands + inner.results)
-            for inner in body.ops
-        ):
+        others = (x for inner in body.ops if inner.name not in choices for x in inner.operands + inner.results)
+        if any(x.type.kind in "iu" for x in others):
             return None
-        integers = [
-            self[x]
-            for x in (*op.operands, *body.values())
-            if x.type.kind in "iu" and (x.is_constant or x in op.operands)
-        ]
+        given = *op.operands, *(x for x in body.values() if x.is_constant)
+        integers = [self[x] for x in given if x.type.kind in "iu"]
         return [_either(*integers)] * count
 
     def _visit_scan(self, op: Op) -> None:

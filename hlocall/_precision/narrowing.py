@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from hlocall._ir import Block, Builder, Op, Origin, Trait, Type, Value, is_wide, replace_uses, substitute
+from hlocall._ir.rewriter import conversions
 from hlocall._jax import boundary
 from hlocall._ops import rule
 from hlocall._precision.integer_ranges import INDEXING, Ranges
@@ -25,10 +26,6 @@ _FIRST_INDEX = INDEXING | {"@hlocall.take": 1, "@hlocall.put": 2}
 
 def _is_wide_integer(x: Value) -> bool:
     return x.type.kind in "iu" and is_wide(x.type.dtype)
-
-
-def _conversion(source: Value, target: Value, origin: Origin) -> Op:
-    return Op("stablehlo.convert", (source,), (target,), {}, (), origin)
 
 
 def with_narrow_boundary(entry: Block, given: Sequence[np.dtype], count: int) -> Block:
@@ -43,19 +40,14 @@ def with_narrow_boundary(entry: Block, given: Sequence[np.dtype], count: int) ->
     args = tuple(
         Value(Type(x.shape, dtype)) if is_wide(x.type.dtype) else x for x, dtype in zip(entry.args, given, strict=True)
     )
-    ops = (
-        *(_conversion(new, old, origin) for new, old in zip(args, entry.args, strict=True) if new is not old),
-        *entry.ops,
-    )
-    block = narrow_integers(entry.replace(args=args, ops=ops))
+    block = narrow_integers(entry.replace(args=args, ops=(*conversions(args, entry.args, origin), *entry.ops)))
     if not (wide := [x for x in dict.fromkeys(block.results) if is_wide(x.type.dtype)]):
         return block
     status = block.results[count] if len(block.results) > count else Value.of(np.int32(0))
     narrow = {x: Value(Type(x.shape, _INT32)) for x in (*wide, status)}
     last = Op("hlocall.narrow_results", tuple(narrow), tuple(narrow.values()), {}, (), origin)
-    return block.replace(
-        ops=(*block.ops, last), results=tuple(narrow.get(x, x) for x in (*block.results[:count], status))
-    )
+    results = tuple(narrow.get(x, x) for x in (*block.results[:count], status))
+    return block.replace(ops=(*block.ops, last), results=results)
 
 
 @rule("hlocall.narrow_results")
@@ -93,21 +85,12 @@ def narrow_integers(entry: Block) -> Block:
         results, indices = tuple(map(new, op.results)), _indices(op)
         others = [x for i, x in enumerate(op.operands) if i not in indices]
         if op.has(Trait.CONTROL_FLOW):
-            regions = tuple(
-                in_block(region, tuple(x.type.dtype for x in _wanted(op, region, results))) for region in op.regions
-            )
-            likes = regions[-1].args or op.operands
-            builder.append(
-                op.replace(
-                    operands=tuple(map(functools.partial(read, builder), op.operands, likes)),
-                    results=results,
-                    regions=regions,
-                )
-            )
+            regions = tuple(in_block(region, _result_types(op, region, results)) for region in op.regions)
+            given = map(functools.partial(read, builder), op.operands, regions[-1].args or op.operands)
+            builder.append(op.replace(operands=tuple(given), results=results, regions=regions))
             return
-        is_narrowed = fits([*others, *op.results]) and (
-            op in ranges.exact or op.name in ("stablehlo.compare", "stablehlo.convert")
-        )
+        is_exact = op in ranges.exact or op.name in ("stablehlo.compare", "stablehlo.convert")
+        is_narrowed = is_exact and fits([*others, *op.results])
         operands = [
             saturated(builder, x) if i in indices else new(x) if is_narrowed else read(builder, x, x)
             for i, x in enumerate(op.operands)
@@ -119,7 +102,7 @@ def narrow_integers(entry: Block) -> Block:
         captures = {x: read(builder, x, x) for x in op.uses[len(op.operands) :]}
         kept = tuple(x if y is x else Value(x.type) for x, y in zip(op.results, results, strict=True))
         builder.append(replace_uses(op.replace(operands=()), captures).replace(operands=tuple(operands), results=kept))
-        builder.append(*(_conversion(x, y, op.origin) for x, y in zip(kept, results, strict=True) if x is not y))
+        builder.append(*conversions(kept, results, op.origin))
 
     @functools.cache
     def in_block(block: Block, dtypes: tuple[np.dtype, ...]) -> Block:
@@ -133,9 +116,10 @@ def narrow_integers(entry: Block) -> Block:
     return in_block(entry, tuple(new(x).type.dtype for x in entry.results))
 
 
-def _wanted(op: Op, region: Block, results: Sequence[Value]) -> Sequence[Value]:
-    """What gives a region's results their types. A loop's condition keeps its own."""
-    return region.results if op.name == "stablehlo.while" and region is op.regions[0] else results
+def _result_types(op: Op, region: Block, results: Sequence[Value]) -> tuple[np.dtype, ...]:
+    """A region's results have the types of its op's. A loop's condition keeps its own."""
+    is_condition = op.name == "stablehlo.while" and region is op.regions[0]
+    return tuple(x.type.dtype for x in (region.results if is_condition else results))
 
 
 def _indices(op: Op) -> range:

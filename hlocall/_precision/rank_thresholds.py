@@ -38,17 +38,13 @@ def with_float32_rank_thresholds(entry: Block) -> Block:
     compared = dataflow.backward([x for op in tests for x in op.operands], lambda op, x, y: x in sizes)
 
     def raised(builder: Builder, op: Op) -> Op | None:
-        if op.results[0] not in compared or op.results[0] not in sizes:
-            return None
-        size = sizes[op.results[0]]
-        return op.replace(
-            operands=tuple(
-                Value.full(x.type, min(x.splat / _OLD_EPS, _JAXS_MARGIN * size) * _NEW_EPS)
-                if x.splat is not None and 0 < x.splat < _NEW_EPS
-                else x
-                for x in op.operands
-            )
-        )
+        def factor(x: Value) -> Value:
+            if x.splat is None or not 0 < x.splat < _NEW_EPS:
+                return x
+            return Value.full(x.type, min(x.splat / _OLD_EPS, _JAXS_MARGIN * sizes[op.results[0]]) * _NEW_EPS)
+
+        is_threshold = op.results[0] in compared and op.results[0] in sizes
+        return op.replace(operands=tuple(map(factor, op.operands))) if is_threshold else None
 
     return rewrite_everywhere(entry, raised, "stablehlo.multiply")
 
@@ -58,6 +54,5 @@ def _scales(op: Op, result: Value) -> bool:
     if op.name == "stablehlo.multiply":
         return any(x.splat is not None for x in op.operands)
     selects = op.name.removeprefix("stablehlo.") in _SELECTING or op.name == "hlocall.split"
-    return result.is_floating and (
-        selects or op.has(Trait.MOVES_ELEMENTS) or op.has(Trait.GUARD) or op.has(Trait.CONTROL_FLOW)
-    )
+    moves = op.has(Trait.MOVES_ELEMENTS) or op.has(Trait.GUARD) or op.has(Trait.CONTROL_FLOW)
+    return result.is_floating and (selects or moves)

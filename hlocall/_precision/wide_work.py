@@ -15,22 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from hlocall._ir import (
-    Block,
-    Builder,
-    Op,
-    Trait,
-    Value,
-    constant_folding,
-    each_block,
-    is_wide,
-    reachable,
-    remove_dead_code,
-    replace_uses,
-    rewrite,
-    users,
-)
+from hlocall._ir import Block, Builder, Op, Trait, Value, constant_folding, is_wide, reachable, remove_dead_code, users
 from hlocall._ir.outlining import outlined_runs
+from hlocall._ir.rewriter import each_block, replace_uses, rewrite
 from hlocall._jax import primitive
 from hlocall._jax.sealed_jaxpr import seal
 from hlocall._ops import Region, rule
@@ -104,14 +91,8 @@ def _enclose(block: Block) -> Block:
 
 def _with_own_widenings(block: Block) -> Block:
     """Give each reader its own copy of a widened integer, which would otherwise join them all into one group."""
-    widenings = {
-        op.results[0]: op
-        for op in block.ops
-        if op.name == "stablehlo.convert"
-        and op.operands[0].type.kind in "biu"
-        and not _is_wide(op.operands[0])
-        and _is_wide(op.results[0])
-    }
+    casts = (op for op in block.ops if op.name == "stablehlo.convert" and op.operands[0].type.kind in "biu")
+    widenings = {op.results[0]: op for op in casts if _is_wide(op.results[0]) and not _is_wide(op.operands[0])}
 
     def copy(builder: Builder, op: Op) -> list[Op]:
         copies = {x: Value(x.type) for x in op.uses if x in widenings}

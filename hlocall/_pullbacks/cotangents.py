@@ -14,8 +14,7 @@ def split_at_cotangents(joint: Block, inputs: int, values: int) -> tuple[Block, 
         if not late.isdisjoint(op.uses):
             late.update(op.results)
     gradients = joint.results[values:]
-    backward = Block(
-        joint.args, tuple(backward_slice(gradients, joint.definitions, lambda x: x not in late)), gradients
-    )
+    ops = backward_slice(gradients, joint.definitions, lambda x: x not in late)
+    backward = Block(joint.args, tuple(ops), gradients)
     forward = remove_dead_code(Block(joint.args[:inputs], joint.ops, joint.results[:values] + backward.captures))
     return forward, backward.replace(args=joint.args[:inputs] + backward.captures + joint.args[inputs:])

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from hlocall._ir import Block, Builder, Op, Value, dependent_slice, substitute
+from hlocall._ir import Block, Builder, Op, Value, dependent_slice, fresh_copy
 from hlocall._ops import Region, expansion, rule
 
 
@@ -32,9 +32,7 @@ def marked_vjp(builder: Builder, op: Op, *operands: Value) -> Sequence[Value]:
     """The operands are the perturbations, and then each output followed by its cotangent."""
     inputs, pairs = operands[: op["inputs"]], operands[op["inputs"] :]
     outputs, cotangents = pairs[::2], pairs[1::2]
-    region = Block(inputs, dependent_slice(inputs, outputs, builder.definitions), outputs)
-    copies = {x: Value(x.type) for x in (*inputs, *region.definitions)}
-    region = substitute(region, lambda x: copies.get(x, x))
+    region = fresh_copy(Block(inputs, dependent_slice(inputs, outputs, builder.definitions), outputs))
     gradients = tuple(Value(x.type) for x in inputs)
     return builder.add(Op("hlocall.vjp", (*inputs, *cotangents), gradients, {}, (region,), op.origin))
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from hlocall._errors import ShapeError, UnsupportedError
-from hlocall._ir import Block, Builder, Op, Trait, Type, Value, backward_slice
+from hlocall._ir import Builder, Op, Trait, Type, Value, subgraph
 from hlocall._ir.types import listed
 from hlocall._jax import compat
 from hlocall._ops import RULES, Region, apply, evaluate
@@ -57,7 +57,7 @@ def constant_value(builder: Builder, value: Value) -> np.ndarray | None:
     """The content of a value that depends on constants alone."""
     if value.is_constant:
         return value.array
-    block = Block((), tuple(backward_slice([value], builder.definitions)), (value,))
+    block = subgraph((), [value], builder.definitions)
     if block.captures or not all(op.name in RULES for op in block.ops):
         return None
     with compat.eval_context(), jax.enable_x64(True):

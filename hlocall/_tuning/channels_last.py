@@ -50,10 +50,8 @@ def _turn_block(block: Block) -> Block:
         elif not order or not (turned := _in_order(builder, op, order)):
             return None
         results = tuple(Value(x.type.with_shape([x.shape[axis] for axis in order])) for x in op.results)
-        back = {"permutation": _places(order, range(len(order)))}
-        ops = [
-            Op("stablehlo.transpose", (x,), (y,), back, (), op.origin) for x, y in zip(results, op.results, strict=True)
-        ]
+        back, pairs = _places(order, range(len(order))), zip(results, op.results, strict=True)
+        ops = [Op.unary("stablehlo.transpose", x, y, op.origin, permutation=back) for x, y in pairs]
         builder.definitions.update(zip(op.results, ops, strict=True))  # So that the next transpose cancels these.
         orders.update(dict.fromkeys(op.results, order))
         return [turned.replace(results=results), *ops]

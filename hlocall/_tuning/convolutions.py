@@ -82,20 +82,13 @@ def _as_kernel_gradient(builder: Builder, op: Op) -> list[Op] | None:
     gaps, x_gaps, strides = (op.get(name) or ones for name in ("window_strides", "lhs_dilation", "rhs_dilation"))
     w = Value(op.type.with_shape([op.type.shape[axis] for axis in order]))
     # The padding ends where the last tap of the last window does.
-    padding = tuple(
-        (
-            low,
-            (w.shape[2 + i] - 1) * gaps[i] + (y.shape[1 + i] - 1) * strides[i] - (x.shape[1 + i] - 1) * x_gaps[i] - low,
-        )
-        for i, (low, _) in enumerate(op.get("padding") or [(0, 0)] * len(taps))
-    )
+    spans, size = np.subtract(w.shape[2:], 1) * gaps + np.subtract(y.shape[1:-1], 1) * strides, np.array(x.shape[1:-1])
+    lows = [low for low, _ in op.get("padding") or [(0, 0)] * len(taps)]
+    padding = tuple(zip(lows, (spans - (size - 1) * x_gaps - lows).tolist(), strict=True))
     c = Convolution("w", x.shape, w.shape, y.shape, strides, padding, x_gaps, gaps, has_taps_last=True)
     attributes = {"convolution": c, "precision_config": op.get("precision_config", ())}
-    back = {"permutation": tuple(np.argsort(order).tolist())}
-    return [
-        Op("hlocall.convolution", (x, y), (w,), attributes, (), op.origin),
-        Op("stablehlo.transpose", (w,), op.results, back, (), op.origin),
-    ]
+    back = Op.unary("stablehlo.transpose", w, op.results[0], op.origin, permutation=tuple(np.argsort(order).tolist()))
+    return [Op("hlocall.convolution", (x, y), (w,), attributes, (), op.origin), back]
 
 
 @rule("hlocall.convolution", attributes="convolution precision_config", traits=Trait.BILINEAR)

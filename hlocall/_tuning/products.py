@@ -27,12 +27,8 @@ def _unbatch(builder: Builder, op: Op) -> Op | None:
     if left == (len(lhs.shape) - 1,):  # With the rows on one axis, XLA makes no transposed copy for the gradient.
         lhs, left = builder.reshape(lhs, (math.prod(lhs.shape[:-1]), lhs.shape[-1])), (1,)
     numbers = {"lhs_contracting_dimensions": left, "rhs_contracting_dimensions": tuple(axis - count for axis in right)}
-    free = [
-        n
-        for x, summed in zip((lhs, matrix), numbers.values(), strict=True)
-        for i, n in enumerate(x.shape)
-        if i not in summed
-    ]
+    sides = zip((lhs, matrix), numbers.values(), strict=True)
+    free = [n for x, summed in sides for i, n in enumerate(x.shape) if i not in summed]
     attributes = {**op.attributes, "dot_dimension_numbers": numbers}
     product = builder.emit(op.name, [lhs, matrix], op.type.with_shape(free), **attributes)
     return op.replace(name="stablehlo.reshape", operands=(product,), attributes={})

@@ -10,6 +10,7 @@ that shows which loops start alike. Fusing two scans of one length is exact if n
 import itertools
 
 from hlocall._ir import Block, Builder, Op, Value, backward_slice, inline, replace_uses, rewrite
+from hlocall._ir.rewriter import conversions
 from hlocall._ir.value_numbering import Scope, ValueNumbers
 
 
@@ -83,10 +84,8 @@ def _fused(block: Block, first: Op, second: Op, classes: list[tuple[int, ...]]) 
     for op, numbers in zip((first, second), classes, strict=True):
         (body,), count = op.regions, op["carries"]
         results = inline(builder, body, [args.setdefault(n, x) for n, x in zip(numbers, body.args, strict=True)])
-        for n, *parts in zip(numbers[:count], op.operands, results, op.results, strict=False):
-            kept = carries.setdefault(n, (parts[0], parts[1], parts[2]))[2]
-            if kept is not parts[2]:
-                repeats.append(Op("stablehlo.convert", (kept,), (parts[2],), {}, (), op.origin))
+        for n, start, following, final in zip(numbers[:count], op.operands, results, op.results, strict=False):
+            repeats += conversions([carries.setdefault(n, (start, following, final))[2]], [final], op.origin)
         xs |= zip(numbers[count:], op.operands[count:], strict=True)
         ys |= zip(op.results[count:], results[count:], strict=True)
     starts, nexts, finals = zip(*carries.values(), strict=True)

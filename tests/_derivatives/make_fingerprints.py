@@ -7,10 +7,12 @@ import pathlib
 import jax.numpy as jnp
 import numpy as np
 
-from hlocall._derivatives import complex_functions, erfc, fingerprints, inline_functions, jax_functions
+from hlocall._derivatives import expanded_functions, fingerprints, inline_functions, jax_functions
 from hlocall._ir import Type
 
-found = fingerprints.STORED | erfc.installed_expansions() | complex_functions.installed_expansions()
+found = fingerprints.STORED.copy()
+for ending in expanded_functions.ENDINGS:
+    found |= expanded_functions.installed_expansions(ending)
 for name, function in jax_functions.FUNCTIONS.items():
     if name in jax_functions.WITH_LOOPS:
         continue

@@ -8,7 +8,7 @@ from helpers import assert_close
 from jax import lax
 
 from hlocall import load
-from hlocall._derivatives import recover_complex_functions
+from hlocall._derivatives import recover_expanded_functions
 from hlocall._linking import link
 from hlocall._reading import read
 from hlocall._shapes import refine_shapes
@@ -34,7 +34,7 @@ def test_a_module_saved_without_its_pullback_has_the_true_slope(name):
 def test_an_expansion_is_replaced_and_a_near_miss_is_not():
     def names(text):
         body = link(read(text), "main", {}).body
-        return [op.name for op in recover_complex_functions(refine_shapes(body, [body.args[0].type])).ops]
+        return [op.name for op in recover_expanded_functions(refine_shapes(body, [body.args[0].type])).ops]
 
     text = jax.export.export(jax.jit(jnp.exp))(Z).mlir_module()
     assert names(text) == ["stablehlo.exponential"]

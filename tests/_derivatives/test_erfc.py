@@ -13,7 +13,7 @@ from jaxlib.mlir.passmanager import PassManager
 from passes import refined
 
 from hlocall import hlo_call, load
-from hlocall._derivatives import recover_erfc
+from hlocall._derivatives import recover_expanded_functions
 from hlocall._jax.jaxlib_compat import new_context
 
 X = np.float32([-30, -3, -1, -0.5, 0, 0.25, 1, 2, 6, 30])
@@ -28,7 +28,7 @@ def reflected(tail):
 
 
 def ops_of(f):
-    return [op.name for op in recover_erfc(refined(text_of(f, X))).ops]
+    return [op.name for op in recover_expanded_functions(refined(text_of(f, X))).ops]
 
 
 FORMS = {
@@ -41,7 +41,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_expansion_becomes_one_op_with_the_exact_slope(form):
     text = FORMS[form](jax.jit(lax.erfc), X)
-    assert [op.name for op in recover_erfc(refined(text)).ops] == ["chlo.erfc"]
+    assert [op.name for op in recover_expanded_functions(refined(text)).ops] == ["chlo.erfc"]
     value, slope = jax.jvp(load(text), [X], [np.ones_like(X)])
     assert_close(value, scipy.special.erfc(X), 1e-5, 1e-30)
     assert_close(slope, -2 / np.sqrt(np.pi) * np.exp(-X * X), 1e-5, 1e-30)
