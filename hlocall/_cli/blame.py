@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 
 from hlocall import _pipeline
 from hlocall._cli import numerics, reference
-from hlocall._cli.numerics import Arrays, GradientCheck, Verdict, compiled, wide
+from hlocall._cli.numerics import Arrays, GradientCheck, Verdict, compiled
 from hlocall._cli.terminal import Progress
 from hlocall._errors import HloCallError
 from hlocall._ir import Block, Function, Op, Trait, Value
+from hlocall._ir.host_arrays import in_64_bits
 from hlocall._jax.utils import floating_vjp, is_floating
 from hlocall._module.bundle import Bundle
 from hlocall._ops import evaluate
@@ -79,11 +81,11 @@ def _runs(op: Op, known: Known) -> Iterator[tuple[Block, Arrays, Arrays]]:
 
 
 def has_nan(array: np.ndarray) -> bool:
-    return bool(np.isnan(wide(array)).any())
+    return bool(np.isnan(in_64_bits(array)).any())
 
 
 def is_finite(array: Any) -> bool:
-    return bool(np.isfinite(wide(array)).all())
+    return bool(np.isfinite(in_64_bits(array)).all())
 
 
 def nan_value(block: Block, args: Arrays, progress: Progress) -> Op | None:
@@ -99,7 +101,7 @@ def nan_value(block: Block, args: Arrays, progress: Progress) -> Op | None:
         carriers = op.uses
         if op.name == "stablehlo.select":  # A NaN in the branch that is not taken does no harm.
             pred, on_true, _ = _read(known, op.operands)
-            carriers = op.operands[1:2] if (pred & np.isnan(wide(on_true))).any() else op.operands[2:]
+            carriers = op.operands[1:2] if (pred & np.isnan(in_64_bits(on_true))).any() else op.operands[2:]
     for body, inner, results in _runs(op, known) if op else ():
         if any(map(has_nan, results)):
             return nan_value(body, inner, progress) or op
@@ -147,21 +149,23 @@ def wrong_gradient(block: Block, args: Arrays, progress: Progress) -> Op | None:
     for op in progress.over(block.ops):
         single = alone(op)
         # A guard differs from finite differences on purpose, and only in elements that are discarded.
-        if not op.has(Trait.GUARD) and _differs(single, _read(known, single.args)):
+        if not op.has(Trait.GUARD) and has_gradient(single) and _differs(single, _read(known, single.args)):
             return _innermost(op, known, lambda body, args, _: wrong_gradient(body, args, progress), 3)
     return None
 
 
+def has_gradient(block: Block) -> bool:
+    return any(map(is_floating, block.args)) and any(map(is_floating, block.results))
+
+
 def _differs(block: Block, args: Arrays) -> bool:
-    if not any(map(is_floating, block.args)) or not any(map(is_floating, block.results)):
-        return False
     check = GradientCheck(block, args)
     return any(check.judge(index)[0] is Verdict.DIFFERS for index in check.gradients)
 
 
 def _innermost(op: Op, known: Known, search: Callable[[Block, Arrays, Arrays], Op | None], trips: int = 20) -> Op:
-    runs = (run for _, run in zip(range(trips), _runs(op, known), strict=False))
-    return next(filter(None, (search(*run) for run in runs)), op)
+    runs = itertools.islice(_runs(op, known), trips)
+    return next(filter(None, itertools.starmap(search, runs)), op)
 
 
 def wrong_value(bundle: Bundle, function: Function, args: Arrays) -> Op | None:
@@ -179,7 +183,7 @@ def wrong_value(bundle: Bundle, function: Function, args: Arrays) -> Op | None:
         return None
     if len(want) != len(values):  # Some op gives a tuple or a token.
         return None
-    eps = numerics.epsilon(block)
+    eps = numerics.rounding_of(block)
     differing = {value for value, y in zip(values, want, strict=True) if numerics.difference(got[value], y, eps)}
     op = next((op for op in ops if differing.intersection(op.results)), None)
     if op is None or op.name != "func.call" or not op.regions[0].ops:

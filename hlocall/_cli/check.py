@@ -12,15 +12,15 @@ import numpy as np
 from hlocall import _pipeline
 from hlocall._cli import blame, reference
 from hlocall._cli.files import read_inputs
-from hlocall._cli.numerics import Arrays, GradientCheck, Verdict, compiled, difference, epsilon, jiggled
+from hlocall._cli.numerics import Arrays, GradientCheck, Verdict, compiled, difference, rounding_of
 from hlocall._cli.running import GRADIENT_SOURCES, as_written, declared, flat_call, gradient_source, read_bundle
 from hlocall._cli.samples import MOST_TRIPS, capped, example_shape, samples
 from hlocall._cli.terminal import Progress, for_commands, progress, say
 from hlocall._derivatives import doubts
 from hlocall._errors import HloCallError, UnsupportedError
 from hlocall._ir import Block, Function, Op
+from hlocall._ir.host_arrays import nudged
 from hlocall._jax.boundary import check_status
-from hlocall._jax.utils import is_floating
 from hlocall._module.bundle import Bundle
 from hlocall._module.module import Module
 from hlocall._module.signature import Signature
@@ -52,9 +52,8 @@ def check(options: argparse.Namespace) -> int:
         try:
             _check(bundle, function, given, gradient_source(bundle, options))
         except _Failure as failure:
-            advice = (
-                "" if given or not function.body.args else "\nThe inputs were random. To use real ones, give INPUTS."
-            )
+            were_random = not given and bool(function.body.args)
+            advice = "\nThe inputs were random. To use real ones, give INPUTS." * were_random
             raise _Failure(*failure.args, advice) from None
     return 0
 
@@ -72,12 +71,14 @@ def _check(bundle: Bundle, function: Function, given: Arrays | None, source: str
         spoilt = any(map(blame.has_nan, inputs))
         cause = _cause(lambda state: blame.nan_value(block, inputs, state), "An input holds NaN." if spoilt else "")
         raise _Failure(f"Result {index} holds NaN. {cause}")
-    if source != "ops":
+    if not blame.has_gradient(block):
+        say("Gradient: there is none, as that takes a floating input and a floating result.")
+    elif source != "ops":
         say(f"Gradient: from {GRADIENT_SOURCES[source]}; {_check_pullback(bundle, block, inputs)}")
-        return
-    say(f"Gradient: {_check_gradient(function, block, inputs)}")
-    for doubt in dict.fromkeys(doubts.find_doubts(raised, bundle.options).values()):
-        doubts.report(function.name, doubt)
+    else:
+        say(f"Gradient: {_check_gradient(function, block, inputs)}")
+        for doubt in dict.fromkeys(doubts.find_doubts(raised, bundle.options).values()):
+            doubts.report(function.name, doubt)
 
 
 def _random_run(block: Block) -> tuple[Arrays, Arrays]:
@@ -111,7 +112,7 @@ def _cause(search: Callable[[Progress], Op | None], otherwise: str = "") -> str:
 def _check_values(bundle: Bundle, function: Function, block: Block, inputs: Arrays, results: Arrays) -> str:
     if callback := next((op for op in function.body.walk() if op.name == CALLBACK), None):
         return f"NOT COMPARED, as XLA alone would follow the address in {callback.origin}."
-    eps, with_xla = epsilon(block), functools.partial(reference.results, bundle)
+    eps, with_xla = rounding_of(block), functools.partial(reference.results, bundle)
     try:
         with progress("running the module with XLA alone"):
             wanted = with_xla(inputs)
@@ -119,7 +120,8 @@ def _check_values(bundle: Bundle, function: Function, block: Block, inputs: Arra
                 raise reference.CannotRun(f"it gives {len(wanted)} results for {len(results)}")
             if not any(difference(got, want, eps) for got, want in zip(results, wanted, strict=True)):
                 return "agree with XLA alone."
-            near = [with_xla(jiggled(inputs, eps, i)) for i in range(_NEIGHBOURS)]
+            rng = np.random.default_rng(0)
+            near = [with_xla([nudged(x, 2 * eps, rng) for x in inputs]) for _ in range(_NEIGHBOURS)]
     except reference.CannotRun as reason:
         return f"NOT COMPARED, as XLA alone cannot run this module: {reason}"
     for i, (got, want, *neighbours) in enumerate(zip(results, wanted, *near, strict=True)):
@@ -130,8 +132,6 @@ def _check_values(bundle: Bundle, function: Function, block: Block, inputs: Arra
 
 def _check_pullback(bundle: Bundle, block: Block, inputs: Arrays) -> str:
     """A producer's rule may differ from finite differences on purpose, so only a gradient that is not finite fails."""
-    if not any(map(is_floating, block.args)) or not any(map(is_floating, block.results)):
-        return "there is none, as that takes a floating input and a floating result."
     module = Module(dataclasses.replace(bundle, layout="row"))
     with progress("compiling and running the gradient"):
         test = GradientCheck(block, inputs, lambda args: flat_call(module)(*args))
@@ -140,17 +140,12 @@ def _check_pullback(bundle: Bundle, block: Block, inputs: Arrays) -> str:
             raise _Failure(f"The pullback's gradient of {module._signature.describe(index)} is not finite.")
     with progress("taking finite differences") as state:
         verdicts = collections.Counter(test.judge(index)[0] for index in state.over(list(test.gradients)))
-    lines = [f"it agrees with finite differences for {verdicts[Verdict.AGREES]} of {verdicts.total()} floating inputs."]
-    if differing := verdicts[Verdict.DIFFERS]:
-        lines.append(
-            f"For {differing} it differs: by a rule of the producer's, or as it is another function's pullback."
-        )
-    return "\n  ".join(lines)
+    line = f"it agrees with finite differences for {verdicts[Verdict.AGREES]} of {verdicts.total()} floating inputs."
+    cause = "by a rule of the producer's, or as it is another function's pullback"
+    return f"{line}\n  For {differing} it differs: {cause}." if (differing := verdicts[Verdict.DIFFERS]) else line
 
 
 def _check_gradient(function: Function, block: Block, inputs: Arrays) -> str:
-    if not any(map(is_floating, block.args)) or not any(map(is_floating, block.results)):
-        return "there is none, as that takes a floating input and a floating result."
     try:
         with progress("compiling and running the gradient"):
             test = GradientCheck(block, inputs)

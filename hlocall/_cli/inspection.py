@@ -101,10 +101,8 @@ def _findings(function: Function, options: Options) -> tuple[Block, Findings, Fi
     unsupported = problems(block)
     if not unsupported or function.platform_index:
         try:
-            block, unsupported = (
-                _pipeline.run_passes(function, [example_shape(arg.type) for arg in block.args], options),
-                {},
-            )
+            shapes = [example_shape(arg.type) for arg in block.args]
+            block, unsupported = _pipeline.run_passes(function, shapes, options), {}
         except HloCallError as failure:
             error = None if unsupported else for_commands(failure)
     undifferentiable: Findings = {}

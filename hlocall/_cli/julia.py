@@ -49,17 +49,15 @@ def julia(options: argparse.Namespace) -> int:
         f"- {path.root + ''.join(f'[{key!r}]' for key in path.keys)}: {like.dtype}{list(like.shape)}"
         for path, like in zip(paths, likes, strict=True)
     ]
-    source = string.Template(
-        importlib.resources.files(__package__).joinpath("wrapper.jl").read_text("utf-8")
-    ).substitute(
+    about = [f"    {call}", "", "The arrays that it takes, as Python would index them:", "", *listed]
+    wrapper = importlib.resources.files(__package__).joinpath("wrapper.jl").read_text("utf-8")
+    source = string.Template(wrapper).substitute(
         name=name,
         arguments=_tree(trees),
         count=len(paths),
         results=results,
         text=_string(text),
-        docstring=_string(
-            "\n".join([f"    {call}", "", "The arrays that it takes, as Python would index them:", "", *listed])
-        ),
+        docstring=_string("\n".join(about)),
         parameters=", ".join(parameters),
     )
     with output_file(options.output) as file:

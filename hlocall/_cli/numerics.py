@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from hlocall._cli.samples import noise
 from hlocall._errors import HloCallError
-from hlocall._ir import Block, Type, Value, kind, rewrite_everywhere, substitute
+from hlocall._ir import Block, Type, Value, rewrite_everywhere, substitute
+from hlocall._ir.host_arrays import drawn, epsilon, in_64_bits
 from hlocall._jax.utils import floating_vjp, is_floating
 from hlocall._ops import evaluate
 
@@ -23,28 +22,13 @@ _WORST_UNCERTAINTY = 1e-2  # Of a finite difference that still counts, relative 
 _DIRECTIONS = 3  # A kink can spoil one direction by chance, so a gradient is wrong only if it is so in all.
 
 
-def wide(x: Any) -> np.ndarray:
-    return np.asarray(x).astype(_WIDE.get(kind(x.dtype), x.dtype))
-
-
 def compiled(block: Block) -> Callable[[Arrays], list[np.ndarray]]:
     function = jax.jit(lambda args: evaluate(block, args))
     return lambda args: list(map(np.asarray, function(list(args))))
 
 
-def epsilon(block: Block) -> float:
-    """The precision of the narrowest float that a block computes in."""
-    dtypes = {value.type.dtype for value in block.values() if is_floating(value)}
-    return max((float(jnp.finfo(dtype).eps) for dtype in dtypes), default=0.0)
-
-
-def jiggled(inputs: Arrays, eps: float, seed: int) -> list[np.ndarray]:
-    """Inputs that differ by rounding errors. What that does to a result shows how well the result can be known."""
-    rng = np.random.default_rng(seed)
-    return [
-        np.asarray(wide(x) * (1 + 2 * eps * noise(rng, x.shape, False))).astype(x.dtype) if is_floating(x) else x
-        for x in inputs
-    ]
+def rounding_of(block: Block) -> float:
+    return epsilon(value.type.dtype for value in block.values())
 
 
 @np.errstate(all="ignore")
@@ -52,7 +36,7 @@ def difference(got: np.ndarray, want: np.ndarray, eps: float, neighbours: Iterab
     """How `got` differs from `want`, if by more than rounding and than `want` does from its neighbours."""
     if got.shape != want.shape:
         return f"has the shape {got.shape}, where XLA gives {want.shape}"
-    got, want, others = wide(got), wide(want), list(map(wide, neighbours))
+    got, want, others = in_64_bits(got), in_64_bits(want), list(map(in_64_bits, neighbours))
     is_off = (got != want) & ~((got != got) & (want != want))
     if want.dtype.kind in "fc":
         sizes = np.abs(want[np.isfinite(want)])
@@ -65,16 +49,15 @@ def difference(got: np.ndarray, want: np.ndarray, eps: float, neighbours: Iterab
     if not is_off.any():
         return None
     first = tuple(np.argwhere(is_off)[0].tolist())
-    return (
-        f"is {got[first]:.7g} at {list(first)}, where XLA gives {want[first]:.7g} ({is_off.sum()} of {got.size} differ)"
-    )
+    count = f"{is_off.sum()} of {got.size} differ"
+    return f"is {got[first]:.7g} at {list(first)}, where XLA gives {want[first]:.7g} ({count})"
 
 
 def widened(block: Block) -> Block:
     """The same block with 64 bits for every float, where finite differences are exact enough to judge by."""
 
     def value(old: Value) -> Value:
-        data = None if old.data is None else wide(old.data)
+        data = None if old.data is None else in_64_bits(old.data)
         return Value(Type(old.shape, _WIDE[old.type.kind]), data) if old.is_floating else old
 
     block = substitute(block, value)
@@ -97,21 +80,21 @@ class GradientCheck:
         self.rng = np.random.default_rng(0)
         self.block, self.inputs = block, inputs
         try:
-            self.reference, self.point = widened(block), list(map(wide, inputs))
+            self.reference, self.point = widened(block), list(map(in_64_bits, inputs))
             self.forward = compiled(self.reference)
             self.middle = self.at(self.point)
         except HloCallError:  # An op depends on the width of its type, as the bit casts in random numbers do.
             self.reference, self.point, self.forward = block, list(inputs), compiled(block)
             self.middle = self.at(self.point)
-        self.eps = epsilon(self.reference)
+        self.eps = rounding_of(self.reference)
         self.cotangents = [
-            np.where(np.isfinite(y), noise(self.rng, y.shape, y.dtype.kind == "c"), 0).astype(result.type.dtype)
+            np.where(np.isfinite(y), drawn(self.rng.standard_normal, y.shape, y.dtype), 0).astype(result.type.dtype)
             for y, result in zip(self.middle, filter(is_floating, block.results), strict=True)
         ]
         self.gradients = self.pulled(block, inputs)
 
     def at(self, point: Arrays) -> list[np.ndarray]:
-        return list(map(wide, filter(is_floating, self.forward(point))))
+        return list(map(in_64_bits, filter(is_floating, self.forward(point))))
 
     def pulled(self, block: Block, inputs: Arrays) -> dict[int, np.ndarray]:
         def gradient(args: Any, cotangents: Any) -> Any:
@@ -119,21 +102,20 @@ class GradientCheck:
             return pull([c.astype(y.dtype) for c, y in zip(cotangents, results, strict=True)])
 
         gradients = jax.jit(gradient)(list(inputs), self.cotangents)
-        return dict(zip((i for i, x in enumerate(inputs) if is_floating(x)), map(wide, gradients), strict=True))
+        return dict(zip((i for i, x in enumerate(inputs) if is_floating(x)), map(in_64_bits, gradients), strict=True))
 
     @functools.cached_property
     def wide_gradients(self) -> dict[int, np.ndarray]:
-        return (
-            self.gradients if self.function or self.reference is self.block else self.pulled(self.reference, self.point)
-        )
+        is_the_same = self.function or self.reference is self.block
+        return self.gradients if is_the_same else self.pulled(self.reference, self.point)
 
     @np.errstate(all="ignore")
     def judge(self, index: int) -> tuple[Verdict, str]:
         """The verdict on one input's gradient, and the figures if it differs."""
-        x, misses, figures = wide(self.inputs[index]), 0, ""
+        x, misses, figures = in_64_bits(self.inputs[index]), 0, ""
         for attempt in range(_DIRECTIONS):
             sizes = np.where(np.isfinite(x), np.where(x == 0, 1, np.abs(x)), 0)
-            direction = noise(self.rng, x.shape, x.dtype.kind == "c") * sizes
+            direction = drawn(self.rng.standard_normal, x.shape, x.dtype) * sizes
             # A shorter step crosses fewer kinks.
             want, uncertainty, size = self.slope(index, direction, self.eps**0.4 / 4**attempt)
             for verdict in Verdict.AGREES, Verdict.AGREES_IN_64_BITS:
@@ -155,7 +137,7 @@ class GradientCheck:
         x = self.point[index]
 
         def change(distance: float) -> np.ndarray:
-            moved = np.asarray(wide(x) + distance * direction).astype(x.dtype)
+            moved = np.asarray(in_64_bits(x) + distance * direction).astype(x.dtype)
             results = self.at([*self.point[:index], moved, *self.point[index + 1 :]])
             return self.weighted(y - middle for y, middle in zip(results, self.middle, strict=True))
 
@@ -168,5 +150,5 @@ class GradientCheck:
         return fine.sum().real, float(uncertainty), size
 
     def weighted(self, arrays: Iterable[np.ndarray]) -> np.ndarray:
-        pairs = zip(map(wide, self.cotangents), arrays, strict=True)
+        pairs = zip(map(in_64_bits, self.cotangents), arrays, strict=True)
         return np.concatenate([np.where(c == 0, 0, c * y).ravel() for c, y in pairs])

@@ -16,9 +16,9 @@ import numpy as np
 from jax.extend.mlir import refine_polymorphic_shapes
 from jaxlib.mlir import ir
 
-from hlocall._export.portable import operations
 from hlocall._jax import jaxlib_compat
 from hlocall._module.bundle import Bundle
+from hlocall._reading.from_mlir import operations
 
 Place = tuple[str, int]  # An op of one function: its name, and how many of that name come before it.
 

@@ -14,7 +14,7 @@ from hlocall._cli.terminal import progress, say, table
 from hlocall._errors import HloCallError, ShapeError, UnsupportedError
 from hlocall._export import export_flat
 from hlocall._ir import Path, Type, is_wide
-from hlocall._jax.utils import floating_vjp, is_floating, marked
+from hlocall._jax.utils import is_floating, marked, pullback_of
 from hlocall._module.api import load
 from hlocall._module.bundle import Bundle
 from hlocall._module.loading import Request
@@ -60,8 +60,7 @@ def gradient_source(bundle: Bundle, options: argparse.Namespace) -> str:
         return "given" if options.vjp else "ops"
     if bundle.vjp is not None:  # A saved module. An imported model's ops may spell out its rules.
         return "recorded" if bundle.vjp or bundle.has_own_kinks else "ops"
-    is_marked = any("gradient" in op.attributes for op in bundle.program.function.body.walk())
-    return "recorded" if is_marked or bundle.program.records_pullback else "ops"
+    return "recorded" if bundle.program.has_marks or bundle.program.records_pullback else "ops"
 
 
 def as_written(bundle: Bundle) -> Bundle:
@@ -106,15 +105,9 @@ def grad(options: argparse.Namespace) -> int:
     function, signature = bundle.function, Signature.of(bundle.function, bundle.options)
     moving, moved = list(map(is_floating, module.inputs)), list(map(is_floating, module.outputs))
     if not any(moving) or not any(moved):
-        raise UnsupportedError(
-            f"@{function.name} has no floating {'result' if any(moving) else 'input'}, so no gradient."
-        )
-
-    def vjp(*args: Array) -> Sequence[Array]:
-        return floating_vjp(lambda inputs: flat_call(module)(*inputs), args[: len(moving)])[1](
-            list(args[len(moving) :])
-        )
-
+        lacking = "result" if any(moving) else "input"
+        raise UnsupportedError(f"@{function.name} has no floating {lacking}, so no gradient.")
+    vjp = pullback_of(flat_call(module), len(moving))
     with wide_enough(signature), progress("differentiating"):
         order = -1 if signature.is_column_major else 1
         likes = [jax.ShapeDtypeStruct(x.shape[::order], x.dtype) for x in example_types(options, signature)]

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from hlocall._ir import DYNAMIC, Block, Builder, Op, Type, each_block, rewrite
+from hlocall._ir.host_arrays import drawn
 from hlocall._ops import Region
 
 MOST_TRIPS = 10_000
@@ -23,10 +24,6 @@ def example_shape(type: Type) -> tuple[int, ...]:
     return tuple(fit if size == DYNAMIC else size for size, fit in zip(type.shape, fitting, strict=True))
 
 
-def noise(rng: np.random.Generator, shape: Sequence[int], is_complex: bool) -> np.ndarray:
-    return np.asarray(rng.standard_normal(shape) + (1j * rng.standard_normal(shape) if is_complex else 0))
-
-
 def samples(types: Sequence[Type]) -> Iterator[list[np.ndarray]]:
     """Lists of inputs, from one range after another. They are the same on every run."""
     rng = np.random.default_rng(0)
@@ -35,7 +32,7 @@ def samples(types: Sequence[Type]) -> Iterator[list[np.ndarray]]:
         shape = example_shape(type)
         if type.kind not in "fc":
             return np.asarray(rng.integers(*((0, 2) if type.kind == "b" else integers), shape)).astype(type.dtype)
-        x = rng.uniform(*floats, shape) + (1j * rng.uniform(*floats, shape) if type.kind == "c" else 0)
+        x = drawn(functools.partial(rng.uniform, *floats), shape, complex if type.kind == "c" else float)
         # A matrix may be a layer's weights, and large ones would saturate or overflow a deep network.
         if is_small and len(shape) > 1 and x.size:
             x = x / (x.size / min(shape)) ** (0.5 if floats[0] < 0 else 1)

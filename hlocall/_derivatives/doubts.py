@@ -112,16 +112,11 @@ def _compared_floats(loop: Op, dataflow: Dataflow) -> list[Value]:
     """The operands of the comparisons that change from trip to trip, and decide when the loop ends."""
     cond, body = loop.regions
     ops = [op for region in loop.regions for op in region.walk()]
-    inside = {
-        *cond.args,
-        *body.args,
-        *(x for op in ops for x in (*op.results, *(a for r in op.regions for a in r.args))),
-    }
+    inside = {x for region in loop.regions for block in region.blocks() for x in (*block.args, *block.definitions)}
     deciding = dataflow.backward(cond.results, lambda op, x, y: x in inside)
     changing = dataflow.forward(cond.args + body.args, lambda op, x, y: y in inside)
-    tests = (
-        op for op in ops if op.name == "stablehlo.compare" and op.results[0] in deciding and op.results[0] in changing
-    )
+    decisive = deciding & changing
+    tests = (op for op in ops if op.name == "stablehlo.compare" and op.results[0] in decisive)
     return [x for op in tests for x in op.operands if x.is_floating]
 
 

@@ -74,15 +74,13 @@ def _recover(builder: Builder, op: Op) -> Op | None:
 @jax.enable_x64(True)
 def installed_expansions(ending: str) -> dict[str, str]:
     """The op that each of the installed JAX's expansions stands for, by fingerprint. A part may end in the same way."""
-    (find, functions, dtypes), found = ENDINGS[ending], {}
+    (find, functions, dtypes), found = ENDINGS[ending], dict[str, str]()
     for name, function in functions.items():
         for like in (jax.ShapeDtypeStruct((2,), dtype) for dtype in dtypes):
             for body in written_by_jax(function, [like], True, "cpu", as_hlo=name == "chlo.erfc"):
                 builder = Builder()
                 builder.append(*refine_shapes(body, [body.args[0].type]).ops)
                 *_, last = (op for op in builder.ops if op.name != "stablehlo.convert")
-                keys = {
-                    fingerprint(chain): op for op in builder.ops if op.name == ending for chain in find(builder, op)
-                }
-                found |= {key: name if op is last else f"part of {name}" for key, op in keys.items()}
+                chains = ((op, chain) for op in builder.ops if op.name == ending for chain in find(builder, op))
+                found |= {fingerprint(chain): name if op is last else f"part of {name}" for op, chain in chains}
     return found

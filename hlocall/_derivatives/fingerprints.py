@@ -44,9 +44,8 @@ def fingerprint(block: Block) -> str:
 
     An argument that is converted to the result's type counts as one of that type.
     """
-    is_elementwise = all(map(_is_elementwise, block.walk())) and all(
-        x.splat is not None for x in block.values() if x.is_constant
-    )
+    has_only_splats = all(x.splat is not None for x in block.values() if x.is_constant)
+    is_elementwise = has_only_splats and all(map(_is_elementwise, block.walk()))
     digests = _ShapeBlind(block.results[0].type.dtype) if is_elementwise else _Digests()
     return f"{digests.number(digests.of_region(block, {})):016x}"
 

@@ -48,11 +48,8 @@ def recover_idioms(block: Block) -> Block:
 def _recover(builder: Builder, op: Op) -> Op | None:
     for pattern, replacement in _IDIOMS[op.name] if op.type.kind == "f" else ():
         for bound in matches(builder, pattern, op.results[0]):
-            return (
-                _instantiate(builder, replacement, bound, op)
-                if isinstance(replacement, Node)
-                else replacement(builder, bound, op)
-            )
+            is_tree = isinstance(replacement, Node)
+            return _instantiate(builder, replacement, bound, op) if is_tree else replacement(builder, bound, op)
     return None
 
 

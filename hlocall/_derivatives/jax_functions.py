@@ -22,10 +22,9 @@ from jax.scipy import special
 
 from hlocall._derivatives.fingerprints import STORED, fingerprint, written_by_jax
 from hlocall._derivatives.inline_functions import find_inline_functions
-from hlocall._errors import UnsupportedError
 from hlocall._ir import Block, Builder, Op, Trait, Type, Value, fresh_copy, inline, is_wide, remove_dead_code, subgraph
 from hlocall._jax import compat
-from hlocall._ops.custom_derivatives import ACCEPT_OPS, slopes_of, with_slopes
+from hlocall._ops.custom_derivatives import ACCEPT_OPS, refusing, slopes_of, with_slopes
 from hlocall._ops.registry import elementwise
 
 # Elementwise functions whose ops, differentiated one by one, give another result somewhere.
@@ -96,10 +95,7 @@ def _beta_density(result: Array, a: Array, b: Array, x: Array) -> Array:
 
 
 def _missing(derivative: str) -> Callable[..., Array]:
-    def refuse(*args: Array) -> Array:
-        raise UnsupportedError(f"JAX has no {derivative}.", ACCEPT_OPS)
-
-    return refuse
+    return refusing(f"JAX has no {derivative}.", ACCEPT_OPS)
 
 
 _igamma_in_a = with_slopes(

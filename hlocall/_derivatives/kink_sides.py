@@ -23,7 +23,7 @@ from jax import Array, lax
 from hlocall._derivatives.expressions import originals
 from hlocall._derivatives.fingerprints import exact_fingerprint
 from hlocall._ir import Block, Op, Trait, Value, kind
-from hlocall._jax.utils import marked, merge_lists, unmarked
+from hlocall._jax.utils import partial_jvp
 from hlocall._ops import Region, apply
 from hlocall._ops.custom_derivatives import differentiate_as, with_derivative_of
 from hlocall._ops.elementwise import select
@@ -277,12 +277,8 @@ def _plainly(op: Op, operands: list[Moving]) -> Moving:
         return operands[-1]
     if not op.results[0].is_floating:
         return _result(op, values), None
-    moves = [x.is_floating and not x.is_constant for x in op.operands]
-
-    def function(*xs: Array) -> Array:
-        return _result(op, merge_lists(moves, unmarked(values, moves), xs))
-
-    return jax.jvp(function, marked(values, moves), marked(rates, moves))
+    rates = [None if x.is_constant else rate for x, rate in zip(op.operands, rates, strict=True)]
+    return partial_jvp(functools.partial(_result, op), values, rates)
 
 
 def _constant(x: Value) -> Array:

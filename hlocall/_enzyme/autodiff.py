@@ -12,9 +12,8 @@ from hlocall._ops.evaluator import Region
 from hlocall._ops.failures import MalformedOpError
 from hlocall._ops.registry import elementwise, rule
 
-_ATTRIBUTES = (
-    "activity:word_list ret_activity:word_list strong_zero width:integer"  # `conventions.py` acts on `strong_zero`.
-)
+# `conventions.py` acts on `strong_zero`.
+_ATTRIBUTES = "activity:word_list ret_activity:word_list strong_zero width:integer"
 
 
 @elementwise("enzyme.ignore_derivatives", traits=Trait.FINITE_SLOPE)

@@ -7,18 +7,15 @@ Each new op has a StableHLO op's value, and the derivative that Enzyme gives it 
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import jax
-import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from hlocall._ir import Block, Builder, Op, Trait, each_block, rewrite
 from hlocall._jax.custom_jvp import custom_jvp
+from hlocall._jax.small_primitives import batch_size, new_primitive
+from hlocall._ops.custom_derivatives import slopes_of, with_slopes
 from hlocall._ops.elementwise import scalar, select
 from hlocall._ops.evaluator import Region
 from hlocall._ops.monoids import sole_op
@@ -59,7 +56,7 @@ def _is_extremum(op: Op) -> bool:
 
 
 def _may_be_singular(op: Op) -> bool:
-    """`abs` and `sign` are left out, as `_strongly` takes only holomorphic functions."""
+    """`abs` and `sign` are left out, as `strong_zero` takes only holomorphic functions."""
     if not op.has(Trait.ELEMENTWISE) or op.has(Trait.FINITE_SLOPE) or op.name.startswith("hlocall."):
         return False
     is_of_one_type = op.results[0].is_floating and all(x.type == op.type for x in op.operands)
@@ -111,11 +108,14 @@ def _strong_product(tangent: Array, slope: Array) -> Array:
     return select(tangent == scalar(tangent, 0), scalar(tangent, 0), tangent * slope)
 
 
+def _batch(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
+    return _strong_product_p.bind(*map(batching.bdim_at_front, operands, axes, [batch_size(operands, axes)] * 2)), 0
+
+
 # The product of two arrays of one type, but zero wherever the first is. As a primitive, it stays so when transposed.
-_strong_product_p = Primitive("hlocall_strong_product")
-_strong_product_p.def_impl(_strong_product)
-_strong_product_p.def_abstract_eval(lambda tangent, slope: slope.update(weak_type=False))
-mlir.register_lowering(_strong_product_p, mlir.lower_fun(_strong_product, multiple_results=False))
+_strong_product_p = new_primitive(
+    "hlocall_strong_product", lambda _, x: x.update(weak_type=False), run=_strong_product, batch=_batch
+)
 ad.defbilinear(
     _strong_product_p,
     lambda cotangent, tangent, slope: _strong_product_p.bind(cotangent, slope),
@@ -123,36 +123,8 @@ ad.defbilinear(
 )
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    return _strong_product_p.bind(*map(batching.bdim_at_front, operands, axes, [size] * 2)), 0
-
-
-batching.primitive_batchers[_strong_product_p] = _batch
-
-
-def _strongly(function: Callable[..., Array], *operands: Array) -> Array:
-    """An elementwise function, holomorphic if complex, where a zero tangent stays zero at any slope, to any order."""
-
-    def slope(position: int, *operands: Array) -> Array:
-        def along(x: Array) -> Array:
-            return function(*operands[:position], x, *operands[position + 1 :])
-
-        return jax.jvp(along, [operands[position]], [jnp.ones_like(operands[position])])[1]
-
-    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
-        terms = [
-            _strong_product_p.bind(tangent, _strongly(functools.partial(slope, position), *primals))
-            for position, tangent in enumerate(tangents)
-            if not isinstance(tangent, SymbolicZero)
-        ]
-        return _strongly(function, *primals), functools.reduce(lax.add, terms)
-
-    strong = custom_jvp(lambda *operands: function(*operands))
-    strong.defjvp(jvp, symbolic_zeros=True)
-    return strong(*operands)
-
-
 @elementwise("hlocall.enzyme.strong_zero", attributes="op")
 def strong_zero(op: Op, *operands: Array) -> Array:
-    return _strongly(functools.partial(RULES[op["op"].name].function, op["op"]), *operands)
+    """An elementwise function, holomorphic if complex, where a zero tangent stays zero at any slope, to any order."""
+    function, times = functools.partial(RULES[op["op"].name].function, op["op"]), _strong_product_p.bind
+    return with_slopes(function, *slopes_of(function, len(operands), times), times=times)(*operands)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jaxlib.mlir import ir
 from hlocall._errors import UnsupportedError
 from hlocall._jax import compat
 from hlocall._jax.jaxlib_compat import to_bytecode
+from hlocall._reading.from_mlir import operations, symbol_name
 from hlocall._reading.names import PULLBACK_ATTRIBUTE
 
 # JAX has no rules for a platform of this name, so every primitive takes the rule that is not any one device's.
@@ -19,7 +20,7 @@ _NO_PLATFORM = "portable"
 _EXPANDED = {"ApproxTopK", "ProductOfElementaryHouseholderReflectors", "Qr"}
 _PULLBACK_PREFIX = "vjp."
 _PLACEMENTS = {"sdy.sharding_constraint", "sdy.reshard", "@Sharding", "@LayoutConstraint", "@annotate_device_placement"}
-_PLACEMENT_ATTRIBUTES = ("sdy.sharding", "sdy.sharding_rule", "mhlo.sharding", "mhlo.memory_kind")
+_PLACEMENT_ATTRIBUTES = {"sdy.sharding", "sdy.sharding_rule", "mhlo.sharding", "mhlo.memory_kind"}
 
 
 def lower(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[ir.Module, list[str]]:
@@ -31,8 +32,8 @@ def lower(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[ir.Module
     except (NotImplementedError, ValueError):  # Some primitive has only rules for real devices.
         module = compat.lower_for_export(traced, jax.export.default_export_platform())
     # Other runtimes never call a pullback.
-    functions = [op for op in module.body.operations if not _symbol(op).startswith(_PULLBACK_PREFIX)]
-    names = {_name(op) for function in functions for op in operations(function)}
+    functions = [op for op in module.body.operations if not symbol_name(op).startswith(_PULLBACK_PREFIX)]
+    names = {_name(op) for function in functions for op in operations(function.operation)}
     if any(name.startswith("@") and "callback" in name for name in names) or names & {"stablehlo.send"}:
         raise UnsupportedError(
             "The function calls back into Python, which no other process could do. "
@@ -62,7 +63,7 @@ def add_pullbacks(module: ir.Module, pullbacks: Sequence[ir.Module], attribute: 
             source, prefix = ir.Module.parse(to_bytecode(pullback)), f"{_PULLBACK_PREFIX}{digest}.{order}."
             functions = list(source.body.operations)
             for function in functions:
-                ir.SymbolTable.replace_all_symbol_uses(name := _symbol(function), prefix + name, source.operation)
+                ir.SymbolTable.replace_all_symbol_uses(name := symbol_name(function), prefix + name, source.operation)
                 ir.SymbolTable.set_symbol_name(function, prefix + name)
                 ir.SymbolTable.set_visibility(function, "private")
             for function in functions:
@@ -86,19 +87,6 @@ def named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return renamed
 
 
-def _symbol(op: Any) -> str:
-    return op.attributes["sym_name"].value
-
-
-def operations(op: Any) -> Iterator[Any]:
-    """Every op under this one."""
-    for region in op.regions:
-        for block in region.blocks:
-            for view in list(block.operations):
-                yield from operations(view.operation)
-                yield view.operation
-
-
 def _name(op: Any) -> str:
     return f"@{op.attributes['call_target_name'].value}" if op.name == "stablehlo.custom_call" else op.name
 
@@ -106,19 +94,15 @@ def _name(op: Any) -> str:
 def _unshard(module: ir.Module) -> None:
     """Drop the hints of where arrays live. They change no value, and name devices that the reader may not have."""
     with module.context:
-        for op in operations(module.operation):
+        for op in reversed(list(operations(module.operation))):
             if (name := _name(op)) in _PLACEMENTS or name == "sdy.mesh":
                 for result, operand in zip(op.results, op.operands, strict=False):
                     result.replace_all_uses_with(operand)
                 op.erase()
                 continue
-            for key in _PLACEMENT_ATTRIBUTES:
-                if key in op.attributes:
-                    del op.attributes[key]
-            for key in ("arg_attrs", "res_attrs"):
-                if key in op.attributes:
-                    tables = [
-                        {a.name: a.attr for a in t if a.name not in _PLACEMENT_ATTRIBUTES} for t in op.attributes[key]
-                    ]
-                    op.attributes[key] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, tables)))
+            for key in _PLACEMENT_ATTRIBUTES.intersection(op.attributes):
+                del op.attributes[key]
+            for key in {"arg_attrs", "res_attrs"}.intersection(op.attributes):
+                kept = ({x.name: x.attr for x in t if x.name not in _PLACEMENT_ATTRIBUTES} for t in op.attributes[key])
+                op.attributes[key] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, kept)))
         module.operation.attributes["mhlo.num_partitions"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 1)

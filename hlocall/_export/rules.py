@@ -15,6 +15,7 @@ The rest stays plain ops, so forward mode, every order, `lift_weights` and `chec
 
 import dataclasses
 import functools
+import operator
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -30,7 +31,9 @@ from jaxlib.mlir.dialects import func
 from hlocall._errors import InternalError
 from hlocall._export import portable
 from hlocall._jax.jaxlib_compat import to_bytecode
-from hlocall._jax.utils import floating_vjp, is_floating, is_key
+from hlocall._jax.small_primitives import new_primitive
+from hlocall._jax.utils import is_floating, is_key, pullback_of
+from hlocall._reading.from_mlir import operations
 from hlocall._reading.names import GRADIENT_ATTRIBUTE, PULLBACK_ATTRIBUTE, VALUE_PULLBACK_ATTRIBUTE
 
 _ORDERS = 2  # How many pullbacks a custom rule gets.
@@ -39,14 +42,10 @@ _JAXS_FOLDER = str(pathlib.Path(jax.__file__).parent)
 _RECOVERED_RULES = {"_logaddexp_jvp", "_logaddexp2_jvp", "_logsumexp_impl_jvp", "_softmax_jvp"}
 _RECOVERED_FUNCTIONS: dict[str, Any] = {"relu": jax.nn.relu, "relu6": jax.nn.relu6}  # Their rules have no names.
 _CUSTOM = {"custom_jvp_call", "custom_vjp_call", "custom_linear_solve"}
+_HOMES = core.primitives, lax, lax.linalg
 # The primitives whose derivative is that of their ops, unless those hold a loop. Any other may have a rule of its own.
 _PLAIN = {
-    *(
-        x.name
-        for home in (core.primitives, lax, lax.linalg)
-        for x in vars(home).values()
-        if isinstance(x, core.Primitive)
-    ),
+    *(x.name for home in _HOMES for x in vars(home).values() if isinstance(x, core.Primitive)),
     *"device_put ffi_call jit layout_constraint name reshard shard_map sharding_constraint split".split(),
 } - _CUSTOM
 
@@ -59,11 +58,6 @@ class _Callee:
     results: tuple[Any, ...]
 
 
-_call_p = core.Primitive("hlocall_marked_call")
-_call_p.multiple_results = True
-_call_p.def_abstract_eval(lambda *avals, callee: callee.results)
-
-
 def _lower_call(ctx: Any, *operands: Any, callee: _Callee) -> Sequence[Any]:
     """JAX caches a lowering by its parameters, so a module gets each callee once."""
     module, symbols = ctx.module_context.module, ctx.module_context.symbol_table
@@ -71,7 +65,9 @@ def _lower_call(ctx: Any, *operands: Any, callee: _Callee) -> Sequence[Any]:
     return func.CallOp(symbols[name].type.results, name, list(operands)).results
 
 
-mlir.register_lowering(_call_p, _lower_call)
+_call_p = new_primitive(
+    "hlocall_marked_call", lambda *avals, callee: callee.results, multiple_results=True, lower=_lower_call
+)
 
 
 def lower_with_rules(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[ir.Module, list[str]]:
@@ -117,10 +113,8 @@ class _Marker:
             callee = self.identity("stopped", avals[0])
         elif name == "max" and any(is_zero):
             # JAX shares a tie between the operands, and `max(x, 0)` alone would be taken for a ReLU, which does not.
-            stop = functools.partial(self.through, "stopped")
-            callee = _callee(
-                name, lambda *xs: _apply(eqn, *(stop(x) if z else x for x, z in zip(xs, is_zero, strict=True))), avals
-            )
+            guards = [functools.partial(self.through, "stopped") if zero else lambda x: x for zero in is_zero]
+            callee = _callee(name, lambda *xs: _apply(eqn, *map(operator.call, guards, xs)), avals)
         elif name in ("checkpoint", "remat2"):
             body = self.marked_function(lambda *xs: jax.core.eval_jaxpr(eqn.params["jaxpr"], (), *xs), avals)
             callee = _callee("checkpoint", body, avals, "checkpoint")
@@ -171,7 +165,7 @@ def _pullbacks(function: Callable[..., Any], avals: Sequence[Any], orders: int) 
     modules: list[ir.Module] = []
     for _ in range(orders):
         cotangents = filter(_is_inexact, jax.eval_shape(function, *avals))
-        function, avals = _pullback_of(function, len(avals)), [*avals, *cotangents]
+        function, avals = pullback_of(function, len(avals)), [*avals, *cotangents]
         try:
             modules.append(portable.lower(function, avals)[0])
         except (TimeoutError, InternalError):
@@ -179,13 +173,6 @@ def _pullbacks(function: Callable[..., Any], avals: Sequence[Any], orders: int) 
         except Exception as error:  # It runs the user's own rules.
             return modules, "" if modules else f"{type(error).__name__}: {error}".partition("\n")[0][:200]
     return modules, ""
-
-
-def _pullback_of(function: Callable[..., Any], count: int) -> Callable[..., Any]:
-    def pullback(*xs: Any) -> Any:
-        return list(floating_vjp(lambda inputs: function(*inputs), xs[:count])[1](list(xs[count:])))
-
-    return pullback
 
 
 def _callee(
@@ -255,5 +242,5 @@ def _hides_a_loop(eqn: Any) -> bool:
     avals = [x.aval for x in eqn.invars]
     if (key := (eqn.primitive, *(x.dtype for x in avals))) not in _loops:
         module = portable.lower(lambda *xs: _apply(eqn, *xs), avals)[0]
-        _loops[key] = any(op.name == "stablehlo.while" for op in portable.operations(module.operation))
+        _loops[key] = any(op.name == "stablehlo.while" for op in operations(module.operation))
     return _loops[key]

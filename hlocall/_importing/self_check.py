@@ -15,12 +15,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 
 from hlocall._errors import UnsupportedError
-from hlocall._ir import kind
+from hlocall._ir.host_arrays import drawn, epsilon, in_64_bits, nudged
+from hlocall._jax.utils import is_floating
 from hlocall._linking import Lowerings
 from hlocall._module.module import Module
 from hlocall._module.signature import dotted
@@ -70,8 +69,7 @@ def check_against(
         lowerings: Stand-ins for the module's random draws, if the reference draws the same numbers.
     """
     example = [np.asarray(x) for x in arrays]
-    values = module._bundle.function.body.values()
-    rounding = max(rounding, *(_epsilon(dtype) for dtype in {x.type.dtype for x in values}), 0)
+    rounding = max(rounding, epsilon(x.type.dtype for x in module._bundle.function.body.values()))
     tolerance = next((part for least, part in _TOLERANCES.items() if rounding > least), 0)
     if lowerings:
         module = module._with(program=dataclasses.replace(module._bundle.program, lowerings=lowerings))
@@ -83,8 +81,8 @@ def check_against(
     @functools.cache
     def noise(side: Callable[..., Outcome], seed: int) -> dict[str, float]:
         generator, start = np.random.default_rng(seed), got if side is in_jax else want
-        nudged = _named(module, side([_nudged(x, rounding, generator) for x in example], cotangent))
-        return {name: _distance(nudged[name], x, name) for name, x in start.items()}
+        moved = _named(module, side([nudged(x, rounding, generator) for x in example], cotangent))
+        return {name: _distance(moved[name], x, name) for name, x in start.items()}
 
     def is_noise(side: Callable[..., Outcome], name: str, excess: float) -> bool:
         return any(excess <= _NOISE_FACTOR * noise(side, seed)[name] < np.inf for seed in range(_NUDGES))
@@ -97,7 +95,7 @@ def check_against(
     def nearby(seed: int) -> dict[str, float]:
         generator, paths = np.random.default_rng(seed), module._bundle.function.paths
         pairs = zip(example, paths, strict=True)
-        moved = [_nudged(x, _NEARBY, generator) if path and path.root == "params" else x for x, path in pairs]
+        moved = [nudged(x, _NEARBY, generator) if path and path.root == "params" else x for x, path in pairs]
         ours, theirs = (_named(module, side(moved, cotangent)) for side in (in_jax, reference))
         return {name: _distance(ours[name], x, name) for name, x in theirs.items()}
 
@@ -108,11 +106,9 @@ def check_against(
         excess = distance - tolerance * (size + 1e-4 * largest_gradient * _is_gradient(name))
         if excess <= 0:
             continue
-        floats = (x for x in itertools.chain(example, want.values()) if _epsilon(x.dtype) and x.size)
-        floor = (
-            _ROUNDINGS * rounding * max((_size(x) / x.size**0.5 for x in floats), default=0) * want[name].size ** 0.5
-        )
-        is_nearly_zero = size + distance <= floor
+        floats = (x for x in itertools.chain(example, want.values()) if is_floating(x) and x.size)
+        typical = max((_size(x) / x.size**0.5 for x in floats), default=0)
+        is_nearly_zero = size + distance <= _ROUNDINGS * rounding * typical * want[name].size ** 0.5
         unsteady = 0.2 if _is_gradient(name) else tolerance  # A GPU adds the terms of a gradient in any order.
         if not is_nearly_zero and _distance(repeated()[name], want[name], name) > unsteady * size:
             raise UnsupportedError(
@@ -137,7 +133,7 @@ def _in_jax(module: Module, moving: Collection[int]) -> Callable[..., Outcome]:
 
     def outputs(chosen: dict[int, Any], arrays: list[Any]) -> Any:
         results = module._results(tuple(chosen.get(i, x) for i, x in enumerate(arrays)), {}, None)
-        return {i: y for i, y in enumerate(results) if i not in updates and _epsilon(y.dtype)}, results
+        return {i: y for i, y in enumerate(results) if i not in updates and is_floating(y)}, results
 
     @jax.jit
     def both(arrays: list[Any], cotangents: dict[int, Any]) -> Any:
@@ -155,9 +151,8 @@ def _in_jax(module: Module, moving: Collection[int]) -> Callable[..., Outcome]:
 
 
 def _cotangent(module: Module, index: int, shape: Sequence[int]) -> np.ndarray:
-    dtype, generator = module.outputs[index].dtype, np.random.default_rng(index)
-    real = generator.standard_normal(tuple(shape), np.float32)
-    return np.asarray(real + 1j * generator.standard_normal(real.shape) if kind(dtype) == "c" else real).astype(dtype)
+    normal = functools.partial(np.random.default_rng(index).standard_normal, dtype=np.float32)
+    return drawn(normal, shape, module.outputs[index].dtype)
 
 
 def _named(module: Module, outcome: Outcome) -> dict[str, np.ndarray]:
@@ -177,35 +172,17 @@ def _is_gradient(name: str) -> bool:
     return name.startswith("the gradient")
 
 
-def _epsilon(dtype: np.dtype) -> float:
-    """Zero for a type that does not round."""
-    return float(ml_dtypes.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.inexact) else 0
-
-
-def _widened(x: np.ndarray) -> np.ndarray:
-    return x.astype(np.complex128 if kind(x.dtype) == "c" else np.float64)
-
-
-def _nudged(x: np.ndarray, rounding: float, generator: np.random.Generator) -> np.ndarray:
-    if not _epsilon(x.dtype):
-        return x
-    with np.errstate(all="ignore"):
-        moved = np.asarray(_widened(x) * (1 + rounding * generator.integers(-2, 3, x.shape, np.int8))).astype(x.dtype)
-    return np.where(np.isfinite(moved), moved, x)  # A mask may hold the largest number of its type.
-
-
+@np.errstate(all="ignore")
 def _size(x: np.ndarray) -> float:
     """The norm of the finite elements."""
-    x = _widened(x)
-    with np.errstate(all="ignore"):
-        return float(np.linalg.norm(x[np.isfinite(x)]))
+    return float(np.linalg.norm((x := in_64_bits(x))[np.isfinite(x)]))
 
 
+@np.errstate(all="ignore")
 def _distance(got: np.ndarray, want: np.ndarray, name: str) -> float:
     """A gradient is not judged where the framework's is not finite."""
     if got.shape != want.shape:
         return np.inf
-    got, want = _widened(got), _widened(want)
-    with np.errstate(all="ignore"):
-        is_same = (got == want) | (np.isnan(got) & np.isnan(want)) | (~np.isfinite(want) & _is_gradient(name))
-        return float(np.nan_to_num(np.linalg.norm(np.where(is_same, 0, got - want)), nan=np.inf, posinf=np.inf))
+    got, want = (in_64_bits(x) if is_floating(x) else x.astype(np.float64) for x in (got, want))
+    is_same = (got == want) | (np.isnan(got) & np.isnan(want)) | (~np.isfinite(want) & _is_gradient(name))
+    return float(np.nan_to_num(np.linalg.norm(np.where(is_same, 0, got - want)), nan=np.inf, posinf=np.inf))

@@ -118,6 +118,9 @@ class Op:
     def replace(self, **changes: Any) -> Op:
         return dataclasses.replace(self, **changes)
 
+    def with_attributes(self, **more: Any) -> Op:
+        return self.replace(attributes={**self.attributes, **more})
+
     @property
     def type(self) -> Type:
         """The type of the first result."""

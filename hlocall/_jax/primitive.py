@@ -1,10 +1,11 @@
 """`hlo_call_p`, which runs a `SealedJaxpr`. Each of its rules binds it again, on a transformed one."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir
@@ -12,9 +13,9 @@ from jax.interpreters import partial_eval as pe
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
 from hlocall._jax import compat
-from hlocall._jax.sealed_jaxpr import SealedJaxpr, tracing
+from hlocall._jax.sealed_jaxpr import SealedJaxpr, seal, tracing
 from hlocall._jax.sharding import mesh_of, with_automatic_axes
-from hlocall._jax.utils import marked, merge_lists, unmarked
+from hlocall._jax.utils import interpret, marked, merge_lists, real_tangents, unmarked
 
 Axes = frozenset[Any]
 
@@ -42,22 +43,22 @@ def _seeks_nan() -> bool:
 
 def _step_by_step(closed: Any, args: Sequence[Array]) -> list[Array]:
     """As `eval_jaxpr`, which would not look for a NaN inside a `custom_jvp`."""
-    arrays = dict(zip((*closed.jaxpr.constvars, *closed.jaxpr.invars), (*closed.consts, *args), strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Array]:
-        return [arrays[x] if isinstance(x, Var) else x.val for x in atoms]
+    def enter(eqn: JaxprEqn, operands: list[Array]) -> list[Array] | None:
+        is_call = eqn.primitive.name in ("custom_jvp_call", "jit")
+        return _step_by_step(eqn.params.get("call_jaxpr") or eqn.params["jaxpr"], operands) if is_call else None
 
-    for eqn in closed.jaxpr.eqns:
-        if eqn.primitive.name in ("custom_jvp_call", "jit"):
-            results = _step_by_step(eqn.params.get("call_jaxpr") or eqn.params["jaxpr"], read(eqn.invars))
-        else:
-            results = eqn.primitive.bind(*read(eqn.invars), **eqn.params)
-        arrays.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
-    return read(closed.jaxpr.outvars)
+    return interpret(closed, args, enter)
 
 
 def call(sealed: SealedJaxpr, args: Sequence[Array]) -> list[Array]:
     return with_automatic_axes(lambda *args: _bind(sealed, args, frozenset()), args, sealed.jaxpr.out_avals)
+
+
+def call_with_x64(x64: bool, name: str, function: Callable[..., Any], args: Sequence[Any]) -> list[Array]:
+    """`function(*args)` under its own setting of `jax_enable_x64`."""
+    sealed, tracers = seal(name, function, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args], x64)
+    return call(sealed, [*tracers, *map(jnp.asarray, args)])
 
 
 def _bind(sealed: SealedJaxpr, args: Sequence[Array], varying: Axes) -> list[Array]:
@@ -93,7 +94,7 @@ def _lower(ctx: Any, *args: Any, sealed: SealedJaxpr, varying: Axes) -> Any:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, sealed: SealedJaxpr, varying: Axes) -> Any:
-    moving = tuple(not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 for t in tangents)
+    moving = tuple(t is not None for t in real_tangents(tangents))
     derivative, moved = sealed.jvp(moving)
     results = _bind(derivative, [*primals, *marked(tangents, moving)], varying)
     values, slopes = results[: len(moved)], results[len(moved) :]

@@ -64,11 +64,17 @@ def _installed(function: Callable[[Array], Any], type: Type, platform: str, x64:
 @rule("hlocall.small_det")
 def small_det(op: Op, value: Array, a: Array) -> Array:
     """`value`, with the derivatives of the determinant as a polynomial. An elimination has none at a zero pivot."""
+    fixed = lax.stop_gradient(jnp.asarray(value))
+    return differentiate_as(lambda value, a: value, _by_cofactors, fixed, jnp.asarray(a).astype(value.dtype))
 
-    def by_cofactors(value: Array, a: Array) -> Array:
-        a = a.astype(value.dtype)
-        if a.shape[-1] == 2:
-            return with_derivative_of(value, a[..., 0, 0] * a[..., 1, 1] - a[..., 0, 1] * a[..., 1, 0])
-        return with_derivative_of(value, (a[..., 0, :] * jnp.cross(a[..., 1, :], a[..., 2, :])).sum(-1))
 
-    return differentiate_as(lambda value, a: value, by_cofactors, lax.stop_gradient(jnp.asarray(value)), jnp.asarray(a))
+def _by_cofactors(value: Array, a: Array) -> Array:
+    if a.shape[-1] == 2:
+        return with_derivative_of(value, a[..., 0, 0] * a[..., 1, 1] - a[..., 0, 1] * a[..., 1, 0])
+    return with_derivative_of(value, (a[..., 0, :] * jnp.cross(a[..., 1, :], a[..., 2, :])).sum(-1))
+
+
+@rule("@hlocall.det")
+def marked_det(op: Op, a: Array) -> Array:
+    value = jnp.linalg.det(a) if a.size else jnp.ones(a.shape[:-2], a.dtype)
+    return small_det(op, value, a) if a.shape[-1] in (2, 3) else value

@@ -164,13 +164,9 @@ def _check_layouts(op: Op, result_names: Sequence[str], is_by_rows: bool) -> Non
         for i, (x, name) in enumerate(zip(values, names, strict=True)):
             by_rows = list(reversed(range(len(x.shape))))
             is_by_columns = len(x.shape) == rank > 1 and not is_by_rows
-            own, given = (
-                [axis for axis in layout if axis not in by_rows or x.shape[axis] > 1]
-                for layout in (
-                    [rank - 2, rank - 1, *by_rows[2:]] if is_by_columns else by_rows,
-                    layouts[i] if i < len(layouts) else by_rows,
-                )
-            )
+            kernels = [rank - 2, rank - 1, *by_rows[2:]] if is_by_columns else by_rows
+            orders = kernels, layouts[i] if i < len(layouts) else by_rows
+            own, given = ([axis for axis in order if axis not in by_rows or x.shape[axis] > 1] for order in orders)
             if given != own and name not in ("_", "0"):
                 order = "columns" if is_by_columns else "rows"
                 raise _refuse(op, f"its {side} {i} has the layout {given}, where the kernel works by {order}, {own}")

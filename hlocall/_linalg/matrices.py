@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from hlocall._ir import Op, kind
-from hlocall._ops.elementwise import convert, scalar, select
+from hlocall._ops.elementwise import convert, scalar, select, widened
 from hlocall._ops.registry import rule
 
 ROUTINE = "hlocall.linalg."
@@ -21,7 +21,7 @@ def routine(name: str, attributes: str = "") -> Callable[[Callable[..., Found]],
     def register(function: Callable[..., Found]) -> Callable[..., Found]:
         @rule(ROUTINE + name, attributes=f"gives {attributes}")
         def run(op: Op, *operands: Array) -> Sequence[Array]:
-            found = function(op, *map(widened, operands))
+            found = function(op, *map(widened, operands))  # LAPACK has nothing narrower than 32 bits.
             if not found.keys() >= set(op["gives"]):
                 raise NotImplementedError("the module reads a result that is only the kernel's workspace.")
             pairs = ((found[name], result.type) for name, result in zip(op["gives"], op.results, strict=True))
@@ -30,11 +30,6 @@ def routine(name: str, attributes: str = "") -> Callable[[Callable[..., Found]],
         return function
 
     return register
-
-
-def widened(x: Array) -> Array:
-    """LAPACK has nothing narrower than 32 bits."""
-    return jnp.asarray(x, np.float32 if kind(x.dtype) == "f" and x.dtype.itemsize < 4 else x.dtype)
 
 
 def failed(vector: Array) -> Array:

@@ -93,10 +93,9 @@ class _Fusion:
         self.extras: dict[Op, dict[str, Value]] = collections.defaultdict(dict)  # More results for a routine to give.
 
     def extended(self, builder: Builder, op: Op) -> Op:
-        if extras := self.extras.get(op):
-            gives = (*op["gives"], *extras)
-            return op.replace(results=(*op.results, *extras.values()), attributes={**op.attributes, "gives": gives})
-        return op
+        if not (extras := self.extras.get(op)):
+            return op
+        return op.replace(results=(*op.results, *extras.values())).with_attributes(gives=(*op["gives"], *extras))
 
     def replacements(self, builder: Builder, op: Op) -> list[Op]:
         self.builder = builder
@@ -116,7 +115,7 @@ class _Fusion:
         if found := self.hermitian_pseudoinverse(op):
             syevd, bound = found
             pinv = _routine(op, "pinv", "p", *syevd.operands, *value.results, bound["s"], bound["is_kept"])
-            return [value, pinv.replace(attributes={**pinv.attributes, "lower": syevd["lower"]})]
+            return [value, pinv.with_attributes(lower=syevd["lower"])]
         return [op]
 
     def hermitian_pseudoinverse(self, op: Op) -> tuple[Op, Bindings] | None:

@@ -12,7 +12,7 @@ from hlocall._jax import compat
 from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.sealed_jaxpr import tracing
 from hlocall._linalg.matrices import Found, adjoint, diagonal, failed, hermitian, product, routine
-from hlocall._ops import evaluate
+from hlocall._ops import evaluate, rule
 from hlocall._ops.custom_derivatives import differentiate_as, undifferentiable, with_derivative_of
 
 _SORTING = {
@@ -59,6 +59,16 @@ def _pseudoinverse_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Arra
     return p, outside - product(product(p, da), p)
 
 
+@rule("@hlocall.pinv")
+def marked_pinv(op: Op, a: Array, relative_tolerance: Array) -> Array:
+    """`jnp.linalg.pinv` on JAX 0.10 cannot be differentiated with a traced tolerance."""
+    if not a.size:
+        return a.mT
+    u, s, vt = jnp.linalg.svd(lax.stop_gradient(a), full_matrices=False)
+    s = jnp.where(s <= relative_tolerance[..., None] * s[..., :1], np.inf, s)
+    return _pseudoinverse(jnp.asarray(a), product(adjoint(vt) / s[..., None, :].astype(a.dtype), adjoint(u)))
+
+
 def gives_svd(sorting: Block) -> bool:
     """Whether a block from eigenvectors and eigenvalues gives the transposed factors of an SVD, last to first.
 
@@ -101,9 +111,8 @@ def pinv(op: Op, conjugate: Array, p: Array, s: Array, is_kept: Array) -> Found:
         truncated = product(adjoint(vt), adjoint(u) * inverses[..., None])
         return jnp.where(is_exact, _pseudoinverse(a, p), with_derivative_of(p, truncated))
 
-    return {
-        "p": differentiate_as(lambda a, p, *_: p, derivative, jnp.conj(conjugate), *lax.stop_gradient((p, s)), is_kept)
-    }
+    operands = jnp.conj(conjugate), *lax.stop_gradient((p, s)), is_kept
+    return {"p": differentiate_as(lambda a, p, *_: p, derivative, *operands)}
 
 
 def _eigenvalues(w: Array) -> Found:

@@ -8,9 +8,9 @@ from jax import Array, lax
 
 from hlocall._ir import Op
 from hlocall._linalg import matrices
-from hlocall._linalg.matrices import Found, adjoint, diagonal, hermitian, product, routine, triangle, widened
+from hlocall._linalg.matrices import Found, adjoint, diagonal, hermitian, product, routine, triangle
 from hlocall._ops.custom_derivatives import differentiate_as, with_derivative_of
-from hlocall._ops.elementwise import convert
+from hlocall._ops.elementwise import convert, widened
 from hlocall._ops.registry import rule
 
 _TRANSPOSES = {"NO_TRANSPOSE": (False, False), "TRANSPOSE": (True, False), "ADJOINT": (True, True)}
@@ -42,9 +42,8 @@ def _first_indefinite_minor(a: Array, has_failed: Array) -> Array:
     def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         good, bad = bounds
         middle = (good + bad) // 2
-        fails = jnp.isnan(_factor(jnp.where(reach < middle[..., None, None], a, matrices.identity_like(a)))).any(
-            (-2, -1)
-        )
+        minor = jnp.where(reach < middle[..., None, None], a, matrices.identity_like(a))
+        fails = jnp.isnan(_factor(minor)).any((-2, -1))
         return jnp.where(fails, good, middle), jnp.where(fails, middle, bad)
 
     bad = has_failed.astype(np.int32) * a.shape[-1]

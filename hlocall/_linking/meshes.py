@@ -39,7 +39,7 @@ def for_one_device(entry: Block, devices: int) -> Block:
             tables["ids"] = tuple(divmod(device, partitions)[_IDS.index(op.name)] for device in range(count))
         elif "tilings" not in op.attributes:
             tables["groups"] = _groups(op, replicas, partitions)
-        return op.replace(attributes={**op.attributes, **tables})
+        return op.with_attributes(**tables)
 
     program = rewrite_everywhere(entry, with_tables, *names)
     return program if count == 1 else _on_devices(program, count, not any("tilings" in op.attributes for op in ops))

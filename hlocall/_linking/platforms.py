@@ -10,11 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 from hlocall._errors import Hint, UnsupportedError
 from hlocall._ir import Block, Builder, Op, Origin, Value, rewrite_everywhere
+from hlocall._jax.small_primitives import new_primitive
 from hlocall._ops.callbacks import nan_if
 
 Raised = Callable[..., list[Array]]
@@ -84,11 +83,8 @@ def by_platform(names: Sequence[str], build: Callable[[str], Raised]) -> Raised:
     return chosen
 
 
-def _refuse(*context: Any, sentences: tuple[Any, ...]) -> Any:
+def _refuse(sentences: tuple[Any, ...]) -> Any:
     raise UnsupportedError(*sentences)
 
 
-_refusal_p = Primitive("hlocall_refusal")
-_refusal_p.def_abstract_eval(lambda sentences: jax.core.ShapedArray((), np.int32))
-_refusal_p.def_impl(_refuse)
-mlir.register_lowering(_refusal_p, _refuse)
+_refusal_p = new_primitive("hlocall_refusal", lambda sentences: jax.core.ShapedArray((), np.int32), run=_refuse)

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
 from hlocall import _limits
 from hlocall._errors import LimitError
 from hlocall._ir import Block, Op, Trait, kind
 from hlocall._jax.runtime_errors import raise_unless_zero
+from hlocall._jax.small_primitives import new_primitive
 from hlocall._ops.custom_derivatives import differentiate_as
 from hlocall._ops.elementwise import scalar, select
 from hlocall._ops.evaluator import Region
@@ -24,12 +23,13 @@ State = list[Array]
 
 _LARGE_STATE_BYTES = 1 << 22
 
+
+def _largest(args: Sequence[Array], axes: Sequence[int]) -> tuple[Array, None]:
+    return _batch_max_p.bind(jnp.max(args[0], initial=0)), None
+
+
 # The largest of a scalar over every enclosing `vmap`. It is not batched, so a `cond` on it stays a `cond`.
-_batch_max_p = Primitive("hlocall_batch_max")
-_batch_max_p.def_impl(lambda x: x)
-_batch_max_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_batch_max_p, lambda ctx, x: [x])
-batching.primitive_batchers[_batch_max_p] = lambda args, axes: (_batch_max_p.bind(jnp.max(args[0], initial=0)), None)
+_batch_max_p = new_primitive("hlocall_batch_max", lambda x: x, run=lambda x: x, batch=_largest)
 
 
 @rule("stablehlo.while", attributes="most_trips", traits=Trait.CONTROL_FLOW)

@@ -52,16 +52,15 @@ class Bundle:
     @functools.cached_property
     def function(self) -> Function:
         """The program's function, with its marked rules, the caller's names and the lifted weights."""
-        function = with_own_rules(self.program) if self.vjp is None else self.program.function
+        has_rules = self.vjp is None and self.program.has_marks
+        function = with_own_rules(self.program) if has_rules else self.program.function
         if self.names is not None:
             if len(self.names) != (count := len(function.paths)):
-                raise BindingError(
-                    Hint("names=", "--names"),
-                    f"has {len(self.names)} entries, but @{function.name} has {count} parameters.",
-                )
+                fault = f"has {len(self.names)} entries, but @{function.name} has {count} parameters."
+                raise BindingError(Hint("names=", "--names"), fault)
             function = dataclasses.replace(function, paths=tuple(Path("", (name,)) for name in self.names))
         if self.interface:
-            function = dataclasses.replace(function, paths=self.interface.parameter_paths())
+            function = dataclasses.replace(function, paths=tuple(Path(*path) for path in self.interface.paths))
         for selection in self.lifts:
             function = weights.lift(function, weights.selected(function, selection))
         return function

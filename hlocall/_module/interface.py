@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from hlocall._errors import BindingError, ShapeError
-from hlocall._ir import Path, Type
+from hlocall._ir import Type
 from hlocall._module.conditions import Term, check
 from hlocall._module.signature import dotted
 from hlocall._module.trees import attributes_of, opened
@@ -24,6 +24,21 @@ Template = tuple[Any, ...]
 PLAIN = (bool, int, float, complex, str, type(None))  # The types of a constant, and of an argument that is fixed.
 # The path of a parameter that takes two uint32s drawn from `rng`. A module with a pullback can draw only from that.
 KEY_PATH = "rng", ()
+_RESERVED = ("params", "buffers", "rng")  # The module's own arguments.
+
+
+def example_arguments(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments that a front end was given for a model, checked. One array stands for a tuple of it."""
+    if not isinstance(args := (args,) if hasattr(args, "shape") else args, tuple | list):
+        raise BindingError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}.")
+    if taken := set(_RESERVED).intersection(kwargs or ()):
+        raise BindingError(f"The module has its own argument {taken.pop()}. Give the model's by position.")
+    return tuple(args), dict(kwargs or {})
+
+
+def positional_names(names: Sequence[str], count: int) -> tuple[str, ...]:
+    """For `Interface.positional`: the model's own names, and more if the example has `count` arguments."""
+    return tuple(x + "_" * (x in _RESERVED) for x in (*names, *(f"args_{i}" for i in range(count - len(names)))))
 
 
 class Interface(NamedTuple):
@@ -33,9 +48,6 @@ class Interface(NamedTuple):
     conditions: tuple[Term, ...]  # What tracing assumed of the dynamic sizes.
     outputs: Template
     updates: tuple[tuple[str, int], ...]  # The buffers that a call changes, and which result each becomes.
-
-    def parameter_paths(self) -> tuple[Path, ...]:
-        return tuple(Path(*path) for path in self.paths)
 
     def buffer_positions(self) -> tuple[frozenset[int], frozenset[int]]:
         """Which of the module's parameters are buffers, and which of its results."""
@@ -48,9 +60,8 @@ class Interface(NamedTuple):
         names = iter(["params", "buffers", *self.positional])
         for arg in args:
             # A fixed argument may be left out.
-            name = next(
-                (name for name in names if name not in fixed or not hasattr(arg, "shape") or not arg.shape), None
-            )
+            is_array = hasattr(arg, "shape") and arg.shape
+            name = next((name for name in names if name not in fixed or not is_array), None)
             if name is None or name in named:
                 raise BindingError(
                     f"Call this module as module({', '.join(['params', 'buffers', *self.positional])}): it was given "
@@ -93,8 +104,7 @@ class Interface(NamedTuple):
                 )
 
     def check_sizes(self, shapes: Sequence[Sequence[int]]) -> None:
-        shape = {dotted((root, *keys)): x for (root, keys), x in zip(self.paths, shapes, strict=True)}
-        check(self.conditions, shape)
+        check(self.conditions, {dotted((root, *keys)): x for (root, keys), x in zip(self.paths, shapes, strict=True)})
 
     def returned(self, results: Sequence[Any], buffers: Any) -> tuple[Any, dict[str, Any]]:
         return _filled(self.outputs, results), {**buffers, **{name: results[i] for name, i in self.updates}}

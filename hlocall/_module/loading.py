@@ -56,12 +56,8 @@ class Request(NamedTuple):
         if not saved_files.is_saved(self.source.content):
             return Bundle(Program(self.source, self.func, self.lowerings), vjp, self.layout or "row", self.names)
         saved = saved_files.from_bytes(self.source.content, self.lowerings)
-        is_called_otherwise = (
-            self.layout not in (None, saved.layout)
-            or self.func not in ("main", saved.program.func)
-            or self.names not in (None, saved.names)
-        )
-        if is_called_otherwise:
+        has_other_names = self.func not in ("main", saved.program.func) or self.names not in (None, saved.names)
+        if has_other_names or self.layout not in (None, saved.layout):
             raise BindingError(
                 "A saved module holds its own layout, function and names. Leave out",
                 Hint("layout=, func= and names=.", "--layout, --func and --names."),

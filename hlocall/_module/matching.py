@@ -63,21 +63,18 @@ def _with_numbered_arrays_in_order(
 ) -> tuple[list[Leaf], list[int]]:
     """The leaves, and the indices of those that no name placed. An argument of `arr_1, arr_2, ...` counts as a list."""
     leaves, spare = list(leaves), []
+    is_from_jax = bool(signature.parameters) and _is_in_jaxs_order(signature, 0)
     for argument, group in itertools.groupby(range(len(leaves)), lambda i: leaves[i].argument):
-        indices = list(group)
-        numbers = {i: array_number(leaves[i].name) for i in indices}
-        if argument is not None and placed.isdisjoint(indices) and None not in numbers.values():
-            ordered = sorted(indices, key=lambda i: numbers[i] or 0)
-            if not leaves[indices[0]].sorted_depths:
-                ordered = indices
-            elif signature.parameters and ordered != indices and _is_in_jaxs_order(signature, 0):
-                # JAX may have traced this very dict, so either order may be meant.
-                check_key_order(signature, {i: leaves[i] for i in indices if i < len(signature.parameters)})
-                ordered = indices
-            indices = ordered
-            for i in indices:
-                leaves[i] = Leaf(argument, (), leaves[i].where)
-        spare += [i for i in indices if i not in placed]
+        numbers: dict[int, Any] = {i: array_number(leaves[i].name) for i in group}
+        if argument is None or not placed.isdisjoint(numbers) or None in numbers.values():
+            spare += [i for i in numbers if i not in placed]
+            continue
+        ordered = sorted(numbers, key=numbers.__getitem__) if leaves[min(numbers)].sorted_depths else list(numbers)
+        if is_from_jax and ordered != list(numbers):  # JAX may have traced this very dict, so either may be meant.
+            check_key_order(signature, {i: leaves[i] for i in numbers if i < len(signature.parameters)})
+        spare += numbers if is_from_jax else ordered
+        for i in numbers:
+            leaves[i] = Leaf(argument, (), leaves[i].where)
     return leaves, spare
 
 

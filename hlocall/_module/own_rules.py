@@ -13,15 +13,13 @@ from typing import Any
 from jax import Array
 
 from hlocall._cache import Cache
-from hlocall._errors import UnsupportedError
 from hlocall._ir import Block, Builder, Function, Op, Trait, Type, Value, rewrite_everywhere
 from hlocall._jax import compat, primitive
 from hlocall._module.programs import Program
 from hlocall._module.pullback_sources import pullback_finder
-from hlocall._ops.custom_derivatives import differentiate_as
+from hlocall._ops.custom_derivatives import ACCEPT_OPS, differentiate_as, refusing
 from hlocall._ops.registry import elementwise, expansion
 from hlocall._options import Options
-from hlocall._pullbacks import ACCEPT_OPS
 from hlocall._tracing import trace
 
 
@@ -42,10 +40,8 @@ def with_own_rules(program: Program) -> Function:
             return op.replace(name="hlocall.lowering", attributes=attributes, regions=())
         return None
 
-    function = program.function
-    if not any("gradient" in op.attributes for op in function.body.walk()):
-        return function
-    return dataclasses.replace(function, body=rewrite_everywhere(function.body, apply, "func.call"))
+    body = rewrite_everywhere(program.function.body, apply, "func.call")
+    return dataclasses.replace(program.function, body=body)
 
 
 def rule_bodies(function: Function) -> Iterator[Block]:
@@ -68,9 +64,7 @@ def stopped(builder: Builder, op: Op, operand: Value) -> Value:
 
 @elementwise("hlocall.refuse_gradient", attributes="reason", traits=Trait.FINITE_SLOPE)
 def refuse_gradient(op: Op, operand: Array) -> Array:
-    def refuse(x: Array) -> Array:
-        raise UnsupportedError(f"The producer's gradient is not known. {op['reason']}.", ACCEPT_OPS)
-
+    refuse = refusing(f"The producer's gradient is not known. {op['reason']}.", ACCEPT_OPS)
     return differentiate_as(lambda x: x, refuse, operand)
 
 

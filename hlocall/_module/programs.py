@@ -37,6 +37,11 @@ class Program:
         """Whether `export` marked every derivative rule, so that the derivative of the other ops is the producer's."""
         return self.function.gradient == "ops"
 
+    @property
+    def has_marks(self) -> bool:
+        """Whether it calls a function that `export` marked with a rule."""
+        return any("gradient" in op.attributes for op in self.function.body.walk())
+
     def pullback(self) -> "Program":
         """The recorded pullback, which must exist."""
         if isinstance(self.function.pullback, str):

@@ -27,9 +27,7 @@ class Leaf(NamedTuple):
     keys: tuple[str | int, ...]
     where: str  # As Python would spell it.
     is_numbered: bool = False  # Whether one of its keys is a dict's, and so no position.
-    sorted_depths: tuple[
-        int, ...
-    ] = ()  # Which of its keys belong to containers that have no order but that of sorting.
+    sorted_depths: tuple[int, ...] = ()  # Which of its keys belong to containers with no order but that of sorting.
 
     @property
     def name(self) -> str | None:

@@ -22,11 +22,10 @@ _SCALAR_KINDS = {bool: "b", int: "i", float: "f", complex: "c"}
 def conform(leaf: Any, where: str, signature: Signature, index: int) -> Any:
     """A leaf as an array that `jax.jit` takes without loss. This is done outside `jit`, where values can be seen."""
     type = signature.parameters[index].type
-    if _SCALAR_KINDS.get(leaf.__class__):
-        if type.kind not in _SCALAR_FITS[_SCALAR_KINDS[leaf.__class__]] and not (type.kind == "b" and leaf in (0, 1)):
-            raise ShapeError(
-                f"{where} is the {leaf.__class__.__name__} {leaf}, but {signature.describe(index)} is {type}."
-            )
+    if scalar := _SCALAR_KINDS.get(leaf.__class__):
+        if type.kind not in _SCALAR_FITS[scalar] and not (type.kind == "b" and leaf in (0, 1)):
+            given = f"{leaf.__class__.__name__} {leaf}"
+            raise ShapeError(f"{where} is the {given}, but {signature.describe(index)} is {type}.")
         if type.kind in "iu":
             _check_range(leaf, leaf, where, signature, index)
         return np.asarray(leaf).astype(jax.dtypes.canonicalize_dtype(type.dtype))
@@ -73,10 +72,8 @@ def as_numpy(leaf: Any, where: str) -> np.ndarray:
 
 
 def _check_range(low: int, high: int, where: str, signature: Signature, index: int) -> None:
-    type = signature.parameters[index].type
-    info = jnp.iinfo(
-        type.dtype if signature.parameters[index].is_ignored else jax.dtypes.canonicalize_dtype(type.dtype)
-    )
+    type, _, is_ignored, _ = signature.parameters[index]
+    info = jnp.iinfo(type.dtype if is_ignored else jax.dtypes.canonicalize_dtype(type.dtype))
     if low < info.min or high > info.max:
         advice = " while jax_enable_x64 is off" if info.dtype != type.dtype else ""
         value = low if low < info.min else high

@@ -25,6 +25,7 @@ from hlocall._ops.registry import rule
 
 _AXIS = "hlocall.devices"
 _COMMON = "channel_handle devices groups replicas"
+_TILED = "backend_config devices tilings"
 _GROUPED = f"{_COMMON} replica_groups use_global_device_ids"
 
 
@@ -191,12 +192,7 @@ def _counts(tiling: dict[str, Any], x: Array) -> tuple[int, ...]:
     return counts
 
 
-@rule(
-    "hlocall.to_blocks",
-    "@SPMDFullToShardShape",
-    "@xla.sdy.GlobalToLocalShape",
-    attributes="backend_config devices tilings",
-)
+@rule("hlocall.to_blocks", "@SPMDFullToShardShape", "@xla.sdy.GlobalToLocalShape", attributes=_TILED)
 def to_blocks(op: Op, *operands: Array) -> Sequence[Array]:
     """This device's block of each array."""
     results = []
@@ -211,12 +207,7 @@ def to_blocks(op: Op, *operands: Array) -> Sequence[Array]:
     return results
 
 
-@rule(
-    "hlocall.from_blocks",
-    "@SPMDShardToFullShape",
-    "@xla.sdy.LocalToGlobalShape",
-    attributes="backend_config devices tilings",
-)
+@rule("hlocall.from_blocks", "@SPMDShardToFullShape", "@xla.sdy.LocalToGlobalShape", attributes=_TILED)
 def from_blocks(op: Op, *operands: Array) -> Sequence[Array]:
     """The arrays of which this device's team holds the blocks. A block that several hold is the first one's."""
     results, devices = [], op["devices"]

@@ -24,6 +24,11 @@ def convert(x: Array, dtype: np.dtype) -> Array:
     return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
 
 
+def widened(x: Array) -> Array:
+    """A float of fewer than 32 bits becomes float32."""
+    return jnp.asarray(x, np.float32 if kind(x.dtype) == "f" and x.dtype.itemsize < 4 else x.dtype)
+
+
 def select(pred: Array, on_true: Any, on_false: Any) -> Array:
     """`lax.select`, for operands that may be scalars."""
     shape = lax.broadcast_shapes(pred.shape, on_true.shape, on_false.shape)

@@ -8,7 +8,6 @@ from jax import Array
 
 from hlocall._ir import Block, Op, is_wide, rewrite_everywhere
 from hlocall._jax import primitive
-from hlocall._jax.sealed_jaxpr import seal
 from hlocall._ops.opaque import opaque
 from hlocall._ops.registry import RULES, elementwise, rule
 
@@ -22,9 +21,7 @@ for _target, _name in _SPELLINGS.items():
 
 
 def with_callers_x64(entry: Block, x64: bool) -> Block:
-    return rewrite_everywhere(
-        entry, lambda _, op: op.replace(attributes={**op.attributes, "x64": x64}), "hlocall.lowering"
-    )
+    return rewrite_everywhere(entry, lambda _, op: op.with_attributes(x64=x64), "hlocall.lowering")
 
 
 @rule("hlocall.lowering", attributes="function key config x64")
@@ -35,14 +32,10 @@ def lowering(op: Op, *operands: Array) -> Sequence[Array]:
         return list(map(jnp.asarray, jax.tree.leaves(op["function"](*operands, **op["config"]))))
 
     arrays = list(map(jnp.asarray, operands))
-    if (
-        op.get("x64", True)
-        or not jax.config.jax_enable_x64
-        or any(is_wide(x.type.dtype) for x in op.operands + op.results)
-    ):
+    is_wide_op = any(is_wide(x.type.dtype) for x in op.operands + op.results)
+    if op.get("x64", True) or not jax.config.jax_enable_x64 or is_wide_op:
         return function(*arrays)
-    sealed, tracers = seal(op["key"], function, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays], False)
-    return primitive.call(sealed, [*tracers, *arrays])
+    return primitive.call_with_x64(False, op["key"], function, arrays)
 
 
 @rule("hlocall.custom_call", attributes="printed")

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
-from hlocall._jax.utils import marked, merge_lists, unmarked
+from hlocall._jax.small_primitives import batch_size, new_primitive
+from hlocall._jax.utils import marked, of_marked, real_tangents
 from hlocall._ops.custom_derivatives import differentiate_as
 
 Map = Callable[[list[Any], list[Any]], list[Any]]  # From the coefficients and a vector, to a vector.
@@ -45,10 +45,8 @@ def from_transpose(
         count, mask = len(coefficients), [t is not None for t in tangents]
 
         def second(both: list[Array], cotangents: list[Any]) -> list[Array]:
-            def of_varied(varied: list[Array]) -> list[Array]:
-                return transpose(merge_lists(mask, unmarked(both[:count], mask), varied), cotangents)
-
-            return jax.vjp(of_varied, marked(both[:count], mask))[1](both[count:])[0]
+            of_varied = of_marked(lambda coefficients: transpose(coefficients, cotangents), both[:count], mask)
+            return list(jax.vjp(of_varied, *marked(both[:count], mask))[1](both[count:]))
 
         return from_transpose(second, second, untranspose, results)([*coefficients, *vector], marked(tangents, mask))
 
@@ -58,9 +56,8 @@ def from_transpose(
     return LinearMap(apply, transpose, tangent, results, plain if is_transposable else None)
 
 
-_linear_map_p = Primitive("hlocall_linear_map")
-_linear_map_p.multiple_results = True
-_linear_map_p.def_abstract_eval(lambda *avals, map, count: list(map.results))
+def _abstract(*avals: Any, map: LinearMap, count: int) -> list[Any]:
+    return list(map.results)
 
 
 def _apply(*args: Array, map: LinearMap, count: int) -> list[Array]:
@@ -69,7 +66,7 @@ def _apply(*args: Array, map: LinearMap, count: int) -> list[Array]:
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, map: LinearMap, count: int) -> Any:
     coefficients, vector = list(primals[:count]), list(primals[count:])
-    real = [None if isinstance(t, ad.Zero) or t.dtype == jax.dtypes.float0 else t for t in tangents]
+    real = real_tangents(tangents)
     terms = [map.tangent(coefficients, vector, real[:count])] if any(t is not None for t in real[:count]) else []
     if not terms or any(t is not None for t in real[count:]):
         terms.append(map(coefficients, [ad.instantiate_zeros(t) for t in tangents[count:]]))
@@ -78,14 +75,12 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, map: LinearMap, c
 
 def _transpose(cotangents: Sequence[Any], *args: Any, map: LinearMap, count: int) -> list[Any]:
     results = map.transpose(list(args[:count]), [None if isinstance(x, ad.Zero) else x for x in cotangents])
-    return [None] * count + [
-        y if ad.is_undefined_primal(x) else None for x, y in zip(args[count:], results, strict=True)
-    ]
+    pairs = zip(args[count:], results, strict=True)
+    return [None] * count + [y if ad.is_undefined_primal(x) else None for x, y in pairs]
 
 
 def _batch(args: Sequence[Array], axes: Sequence[Any], *, map: LinearMap, count: int) -> Any:
-    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
-    of_coefficients, of_vector = list(axes[:count]), list(axes[count:])
+    size, of_coefficients, of_vector = batch_size(args, axes), list(axes[:count]), list(axes[count:])
 
     def mapped(function: Callable[..., Any], *more_axes: Any) -> Any:
         return jax.vmap(function, (of_coefficients, *more_axes), axis_size=size)
@@ -118,8 +113,5 @@ def _batch(args: Sequence[Array], axes: Sequence[Any], *, map: LinearMap, count:
     return batched(args[:count], args[count:]), [0] * len(results)
 
 
-_linear_map_p.def_impl(_apply)
-mlir.register_lowering(_linear_map_p, mlir.lower_fun(_apply, multiple_results=True))
-ad.primitive_jvps[_linear_map_p] = _jvp
-ad.primitive_transposes[_linear_map_p] = _transpose
-batching.primitive_batchers[_linear_map_p] = _batch
+_RULES = {"run": _apply, "jvp": _jvp, "transpose": _transpose, "batch": _batch}
+_linear_map_p = new_primitive("hlocall_linear_map", _abstract, multiple_results=True, **_RULES)

@@ -1,10 +1,9 @@
 """The custom calls that `from_torch` writes where StableHLO would lose a gradient rule, or JAX needs static sizes.
 
 Stored modules hold these, so none may change its name or its meaning. Those that draw numbers are in `randomness.py`,
-and those for a custom `backward` in `_pullbacks/custom_backward.py`.
+`det` and `pinv` in `_linalg`, and those for a custom `backward` in `_pullbacks/custom_backward.py`.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from jax.scipy import special
 
 from hlocall._errors import ShapeError
 from hlocall._ir import Builder, Op, Trait, Value
-from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.runtime_errors import raise_unless_zero
 from hlocall._ops.custom_derivatives import differentiate_as, with_derivative_of
 from hlocall._ops.dirichlet import dirichlet_slope
@@ -132,40 +130,6 @@ def slogdet(op: Op, a: Array) -> Array:
     return jnp.stack(jnp.linalg.slogdet(a))
 
 
-@rule("@hlocall.det")
-def det(op: Op, a: Array) -> Array:
-    """A small one has the derivatives of its polynomial, as JAX's elimination has none at a zero pivot."""
-    value = jnp.linalg.det(a) if a.size else jnp.ones(a.shape[:-2], a.dtype)
-    if a.shape[-1] == 2:
-        return with_derivative_of(value, a[..., 0, 0] * a[..., 1, 1] - a[..., 0, 1] * a[..., 1, 0])
-    if a.shape[-1] == 3:
-        return with_derivative_of(value, (a[..., 0, :] * jnp.cross(a[..., 1, :], a[..., 2, :])).sum(-1))
-    return value
-
-
-@rule("@hlocall.pinv")
-def pinv(op: Op, a: Array, relative_tolerance: Array) -> Array:
-    """`jnp.linalg.pinv` on JAX 0.10 cannot be differentiated with a traced tolerance."""
-
-    def product(*matrices: Array) -> Array:
-        return functools.reduce(functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST), matrices)
-
-    @custom_jvp
-    def inverse(a: Array, tolerance: Array) -> Array:
-        u, values, vh = jnp.linalg.svd(a, full_matrices=False)
-        values = jnp.where(values <= tolerance[..., None] * values[..., :1], np.inf, values)
-        return product(vh.mT.conj() / values[..., None, :].astype(a.dtype), u.mT.conj())
-
-    @inverse.defjvp
-    def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        """Golub and Pereyra's formula, which holds while the rank stays the same."""
-        a, p, change = primals[0], inverse(*primals), tangents[0].mT.conj()
-        left, right = product(p, p.mT.conj(), change), product(change, p.mT.conj(), p)
-        return p, left - product(left, a, p) + right - product(p, a, right) - product(p, tangents[0], p)
-
-    return inverse(jnp.asarray(a), jnp.asarray(relative_tolerance)) if a.size else a.mT
-
-
 @rule("@hlocall.expm")
 def expm(op: Op, a: Array) -> Array:
     return jax.scipy.linalg.expm(a, max_squarings=_MOST_SQUARINGS) if a.size else a
@@ -202,18 +166,14 @@ def reshape(builder: Builder, op: Op, operand: Value) -> Value:
 @expansion("@hlocall.slice", attributes="dimension:axis step:integer")
 def slice_along(builder: Builder, op: Op, operand: Value, start: Value) -> Value:
     """A slice along one axis, which JAX cannot prove to be in bounds. `start` is computed from sizes alone."""
-    axis, first, rank = op["dimension"], int(start.array), len(operand.shape)
+    axis, first = op["dimension"], int(start.array)
     limit = first + max((op.type.shape[axis] - 1) * op["step"] + 1, 0)
     if not 0 <= first <= limit <= operand.shape[axis]:
         raise ShapeError(
             f"With these sizes the model would read up to index {limit} on axis {axis} of a {operand.type}."
         )
-
-    def along(value: int, others: Sequence[int]) -> tuple[int, ...]:
-        return (*others[:axis], value, *others[axis + 1 :])
-
-    bounds = {"start_indices": along(first, [0] * rank), "limit_indices": along(limit, operand.shape)}
-    return builder.emit("slice", [operand], op.type, **bounds, strides=along(op["step"], [1] * rank))
+    ranges = [range(first, limit, op["step"]) if i == axis else range(n) for i, n in enumerate(operand.shape)]
+    return builder.slice(operand, ranges)
 
 
 @expansion("@hlocall.fft", attributes="kind:word")

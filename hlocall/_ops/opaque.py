@@ -6,17 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from hlocall._ir import Op
+from hlocall._jax.small_primitives import new_primitive
 from hlocall._jax.utils import merge_lists, unmarked
 from hlocall._ops.custom_derivatives import undifferentiable
 
-_opaque_p = Primitive("hlocall_opaque")
-_opaque_p.multiple_results = True
-_opaque_p.def_abstract_eval(lambda *operands, types, **params: [jax.core.ShapedArray(*type) for type in types])
+
+def _abstract(*operands: Any, types: Any, **params: Any) -> list[Any]:
+    return [jax.core.ShapedArray(*type) for type in types]
 
 
 def _lower(ctx: Any, *operands: Any, name: str, attributes: Any, types: Any) -> Any:
@@ -34,8 +34,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any)
     return results, [0] * len(results)
 
 
-mlir.register_lowering(_opaque_p, _lower)
-batching.primitive_batchers[_opaque_p] = _batch
+_opaque_p = new_primitive("hlocall_opaque", _abstract, multiple_results=True, lower=_lower, batch=_batch)
 
 
 def opaque(op: Op, name: str, attributes: Mapping[str, str], operands: Sequence[Array]) -> Sequence[Array]:

@@ -32,12 +32,9 @@ def dequantize(builder: Builder, op: Op, codes: Value) -> Value:
 @expansion("hlocall.quantize", attributes="quantization")
 def quantize(builder: Builder, op: Op, x: Value) -> Value:
     q = op["quantization"]
-    operands = [
-        builder.convert(x, q.expressed),
-        *(_spread(builder, op, a, q.expressed) for a in (q.scales, q.zero_points)),
-    ]
-    type = op.type.with_shape(x.shape)
-    return builder.emit("hlocall.nearest_code", operands, type, low=q.low, high=q.high)
+    steps = (_spread(builder, op, numbers, q.expressed) for numbers in (q.scales, q.zero_points))
+    operands = builder.convert(x, q.expressed), *steps
+    return builder.emit("hlocall.nearest_code", operands, op.type.with_shape(x.shape), low=q.low, high=q.high)
 
 
 @expansion(*"stablehlo.uniform_quantize stablehlo.uniform_dequantize quant.qcast quant.dcast quant.scast".split())

@@ -6,23 +6,19 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from hlocall._ir import Op, Trait
+from hlocall._jax.small_primitives import batch_size, new_primitive
 from hlocall._ops.custom_derivatives import differentiate_as
 from hlocall._ops.evaluator import Region
 from hlocall._ops.registry import rule
 
-# `comparator` takes two scalars from each operand.
-_sort_p = Primitive("hlocall_sort")
-_sort_p.multiple_results = True
-_sort_p.def_abstract_eval(lambda *operands, **params: operands)
-
 
 def _lower(ctx: Any, *operands: Any, comparator: Any, dimension: int, is_stable: bool) -> Any:
+    """`comparator` takes two scalars from each operand."""
     sort = stablehlo.SortOp([x.type for x in operands], operands, dimension=dimension, is_stable=is_stable)
     types = [ir.RankedTensorType.get((), x.type.element_type) for x in operands for _ in "ab"]
     scalars = [aval.update(shape=()) for aval in ctx.avals_in for _ in "ab"]
@@ -34,13 +30,13 @@ def _lower(ctx: Any, *operands: Any, comparator: Any, dimension: int, is_stable:
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, dimension: int, **params: Any) -> Any:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    leading = [batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes, strict=True)]
+    leading = map(batching.bdim_at_front, operands, axes, [batch_size(operands, axes)] * len(axes))
     return _sort_p.bind(*leading, dimension=dimension + 1, **params), [0] * len(operands)
 
 
-mlir.register_lowering(_sort_p, _lower)
-batching.primitive_batchers[_sort_p] = _batch
+_sort_p = new_primitive(
+    "hlocall_sort", lambda *operands, **params: operands, multiple_results=True, lower=_lower, batch=_batch
+)
 
 
 @rule("stablehlo.sort", attributes="dimension is_stable", traits=Trait.COMBINES_ELEMENTS)

@@ -10,8 +10,6 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -19,7 +17,6 @@ from hlocall._ir import Block, Builder, Op, Trait, Value, constant_folding, is_w
 from hlocall._ir.outlining import outlined_runs
 from hlocall._ir.rewriter import each_block, replace_uses, rewrite
 from hlocall._jax import primitive
-from hlocall._jax.sealed_jaxpr import seal
 from hlocall._ops import Region, rule
 
 _FUNCTIONS: dict[str, Any] = {
@@ -125,6 +122,4 @@ def _groups(block: Block, readers: dict[Value, list[Op]]) -> list[list[Op]]:
 
 @rule("hlocall.wide")
 def wide(op: Op, body: Region, *operands: Array) -> Sequence[Array]:
-    likes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
-    sealed, tracers = seal(str(op.origin), body.__call__, likes, True)
-    return primitive.call(sealed, [*tracers, *map(jnp.asarray, operands)])
+    return primitive.call_with_x64(True, str(op.origin), body.__call__, operands)

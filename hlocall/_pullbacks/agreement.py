@@ -5,6 +5,7 @@ random point holds for the whole piece. Therefore the points must take both side
 passes, outside counted loops. A pullback that clips, branches or iterates is never shown to agree.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ import numpy as np
 
 from hlocall._ir import Block, Value
 from hlocall._ir.dataflow import Dataflow, is_linear
+from hlocall._ir.host_arrays import drawn, epsilon
 from hlocall._jax import compat
-from hlocall._jax.utils import floating_vjp, is_floating, marked, merge_lists, unmarked
+from hlocall._jax.utils import floating_vjp, marked, of_marked
 from hlocall._ops import evaluate
 
 # The intervals of the floats. The first points suit logarithms and deep networks, and the later ones seek branches.
@@ -40,14 +42,13 @@ def agrees_with_ops(block: Block, joint: Block, covered: Sequence[bool], tune: C
 
     @jax.jit
     def both(inputs: list[Any], cotangents: list[Any]) -> Any:
-        def function(varied: list[Any]) -> list[Any]:
-            return evaluate(forward, merge_lists(covered, unmarked(inputs, covered), varied))[: len(floating)]
-
+        function = of_marked(lambda inputs: evaluate(forward, inputs)[: len(floating)], inputs, covered)
         recorded = evaluate(backward, [*inputs, *cotangents])
+        ours = floating_vjp(lambda varied: function(*varied), marked(inputs, covered))[1](cotangents)
         sides = [(jnp.any(x), ~jnp.all(x)) for x in recorded[len(gradients) :][: len(tests)]]
-        return floating_vjp(function, marked(inputs, covered))[1](cotangents), recorded[: len(gradients)], sides
+        return ours, recorded[: len(gradients)], sides
 
-    eps = max(float(jnp.finfo(x.type.dtype).eps) for x in block.values() if is_floating(x))
+    eps = epsilon(x.type.dtype for x in block.values())
     rng, points, taken = np.random.default_rng(0), 0, np.zeros((len(tests), 2), bool)
     for interval in _INTERVALS:
         inputs = [_sample(rng, x, interval) for x in joint.args[:count]]
@@ -67,8 +68,7 @@ def agrees_with_ops(block: Block, joint: Block, covered: Sequence[bool], tune: C
 def _sample(rng: np.random.Generator, x: Value, interval: tuple[float, float]) -> np.ndarray:
     if not x.is_floating:
         return np.asarray(rng.integers(0, 2, x.shape)).astype(x.type.dtype)
-    real, imaginary = rng.uniform(*interval, (2, *x.shape))
-    return np.asarray(real + 1j * imaginary if x.type.kind == "c" else real).astype(x.type.dtype)
+    return drawn(functools.partial(rng.uniform, *interval), x.shape, x.type.dtype)
 
 
 def _are_close(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray], eps: float) -> bool:

@@ -14,13 +14,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from hlocall._errors import UnsupportedError
 from hlocall._ir import Block, Builder, Op, Value, dependent_slice
 from hlocall._ir.dataflow import is_linear
 from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.utils import marked
 from hlocall._ops import Region, expansion, rule
-from hlocall._ops.custom_derivatives import differentiate_as, zero_tangent
+from hlocall._ops.custom_derivatives import differentiate_as, refusing, zero_tangent
 from hlocall._ops.linear_map import from_transpose
 from hlocall._pullbacks import forward_mode
 
@@ -42,9 +41,7 @@ def backward(builder: Builder, op: Op, value: Value, cotangent: Value, *pairs: V
 @rule("hlocall.custom_backward", attributes="function")
 def custom_backward(op: Op, region: Region, value: Array, *inputs: Array) -> Array:
     block = region.block
-
-    def refuse(*args: Any) -> Any:
-        raise UnsupportedError(f"The backward of {op['function']} is carried over to the first derivative only.")
+    refuse = refusing(f"The backward of {op['function']} is carried over to the first derivative only.")
 
     def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
         captures, wanted = primals[0], [not isinstance(t, SymbolicZero) for t in tangents[2]]
@@ -66,6 +63,4 @@ def custom_backward(op: Op, region: Region, value: Array, *inputs: Array) -> Arr
 
     function: Any = custom_jvp(lambda captures, value, inputs: value)
     function.defjvp(jvp, symbolic_zeros=True)
-    return function(
-        list(map(jnp.asarray, region.captures)), lax.stop_gradient(jnp.asarray(value)), list(map(jnp.asarray, inputs))
-    )
+    return function(*jax.tree.map(jnp.asarray, (list(region.captures), lax.stop_gradient(value), list(inputs))))

@@ -41,21 +41,15 @@ def covered_inputs(function: Function, pullback: Block, advice: str) -> list[boo
     args, results = function.body.args, function.body.results
     cotangents = pullback.args[len(args) :]
     cotangents = tuple(floating_part(cotangents, results)) if len(cotangents) == len(results) else cotangents
-    check_fit(
-        function.name,
-        "take",
-        [*pullback.args[: len(args)], *cotangents],
-        [*args, *floating_part(results, results)],
-        advice,
-    )
+    taken, wanted = [*pullback.args[: len(args)], *cotangents], [*args, *floating_part(results, results)]
+    check_fit(function.name, "take", taken, wanted, advice)
     floats = [i for i, x in enumerate(args) if x.is_floating]
     gradients = floating_part(pullback.results, pullback.results)
     choices = _choices([[i] for i in floats], args, gradients) if gradients else []
     if len(choices) > 1 and all(function.paths):  # Enzyme and JAX differentiate whole arguments.
         roots = [path and path.root for path in function.paths]
-        choices = (
-            _choices([list(g) for _, g in itertools.groupby(floats, roots.__getitem__)], args, gradients) or choices
-        )
+        arguments = [list(group) for _, group in itertools.groupby(floats, roots.__getitem__)]
+        choices = _choices(arguments, args, gradients) or choices
     if len(choices) != 1:
         check_fit(function.name, "give", gradients, [args[i] for i in floats], advice)
     chosen = set(choices[0] if choices else floats)
@@ -91,7 +85,5 @@ def _all_agree(actual: Sequence[Value], wanted: Sequence[Value]) -> bool:
 
 
 def _agree(a: Value, b: Value) -> bool:
-    sizes = zip(a.shape, b.shape, strict=False)
-    return (a.type.dtype, len(a.shape)) == (b.type.dtype, len(b.shape)) and all(
-        m == n or DYNAMIC in (m, n) for m, n in sizes
-    )
+    sizes_agree = all(m == n or DYNAMIC in (m, n) for m, n in zip(a.shape, b.shape, strict=False))
+    return sizes_agree and (a.type.dtype, len(a.shape)) == (b.type.dtype, len(b.shape))

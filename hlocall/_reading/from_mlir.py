@@ -28,13 +28,10 @@ from hlocall._reading.meshes import mesh_attributes
 from hlocall._reading.types import Nested, parse_type
 from hlocall._reading.worker import decoded
 
-_CONSTANTS = {
-    *(f"{dialect}.constant" for dialect in ("arith", "chlo", "mhlo", "sdy", "stablehlo")),
-    "shape.const_shape",
-}
+_CONSTANTS = {"shape.const_shape", *(f"{name}.constant" for name in ("arith", "chlo", "mhlo", "sdy", "stablehlo"))}
 # XLA builds the padded or dilated operand, however small the op's result is.
 _WIDENING = {"base_dilations", "edge_padding_high", "edge_padding_low", "interior_padding", "lhs_dilation", "padding"}
-_FUNCTION_MARKS = {  # By the field of `Function` that each fills.
+_MARKS = {  # A function's attributes, by the field of `Function` that each fills.
     "pullback": names.PULLBACK_ATTRIBUTE,
     "value_pullback": names.VALUE_PULLBACK_ATTRIBUTE,
     "structure": names.STRUCTURE_ATTRIBUTE,
@@ -56,7 +53,7 @@ def from_mlir(module: ir.Module, blobs: Blobs | None) -> ParsedModule:
     if len(tops) <= 1:
         return _module(tops[0] if tops else module.operation, blobs, "")
     # Each function is then called `module::function`. A module with no name of its own goes by its position.
-    given = [_symbol(top) if "sym_name" in top.attributes else "" for top in tops]
+    given = [symbol_name(top) if "sym_name" in top.attributes else "" for top in tops]
     prefixes = [f"{name if name and given.count(name) == 1 else i}::" for i, name in enumerate(given)]
     parts = [_module(top, blobs, prefix) for top, prefix in zip(tops, prefixes, strict=True)]
     if len(set(prefixes)) < len(prefixes) or any(part.registrations for part in parts):
@@ -74,16 +71,15 @@ def _modules_with_functions(module: Any) -> list[Any]:
 
 def _module(top: Any, blobs: Blobs | None, prefix: str) -> ParsedModule:
     ops = _ops(top.regions[0].blocks[0])
-    name = _symbol(top) if "sym_name" in top.attributes else ""
+    name = symbol_name(top) if "sym_name" in top.attributes else ""
     counts = [top.attributes[key] for key in ("mhlo.num_replicas", "mhlo.num_partitions") if key in top.attributes]
     devices = math.prod(count.value for count in counts if isinstance(count, ir.IntegerAttr))
     functions, registrations, converter = {}, [], _Converter(blobs, prefix)
-    converter.variables = GlobalVariables(
-        (converter.variable(op) for op in ops if _name(op) in DEFINITIONS), map(_name, _nested(top))
-    )
+    definitions = (converter.variable(op) for op in ops if _name(op) in DEFINITIONS)
+    converter.variables = GlobalVariables(definitions, map(_name, operations(top)))
     for op in ops:
         if op.name == "func.func" and len(op.regions[0].blocks):
-            functions[prefix + _symbol(op)] = converter.function(op, name, devices)
+            functions[prefix + symbol_name(op)] = converter.function(op, name, devices)
         elif _name(op) == "enzymexla.lowering.register":
             registrations.append(_checked_registration(converter.located(op, 0)))
     return ParsedModule(functions, tuple(registrations))
@@ -104,14 +100,15 @@ def _ops(block: ir.Block) -> list[Any]:
     return [view.operation for view in block.operations]
 
 
-def _nested(op: Any) -> Iterator[Any]:
+def operations(op: Any) -> Iterator[Any]:
+    """This op, and every op under it."""
     pending = [op]
     while pending:
         yield (op := pending.pop())
         pending += [inner for region in op.regions for block in region.blocks for inner in _ops(block)]
 
 
-def _symbol(op: Any) -> str:
+def symbol_name(op: Any) -> str:
     return op.attributes["sym_name"].value_bytes.decode(errors="surrogateescape")
 
 
@@ -156,7 +153,7 @@ class _Converter:
         self.variables = GlobalVariables()
 
     def function(self, op: Any, module_name: str, devices: int) -> Function:
-        self.name, self.values = self.prefix + _symbol(op), {}
+        self.name, self.values = self.prefix + symbol_name(op), {}
         body = self.region(op, op.regions[0], 0).replace(name=self.name)
         arguments = list(op.regions[0].blocks[0].arguments)
         tables = list(op.attributes["arg_attrs"]) if "arg_attrs" in op.attributes else [{}] * len(arguments)
@@ -170,14 +167,9 @@ class _Converter:
             if marks.get("jax.global_constant") == "_platform_index" and len(values) == 1:
                 platform_index = values[0]
         is_public = "sym_visibility" not in op.attributes or op.attributes["sym_visibility"].value == "public"
-        notes: dict[str, Any] = {
-            field: str(self.parse(op, _printed(op, key)))
-            for field, key in _FUNCTION_MARKS.items()
-            if key in op.attributes
-        }
-        return Function(
-            body, is_public, tuple(paths), platform_index, hoisted, module_name=module_name, devices=devices, **notes
-        )
+        notes: dict[str, Any] = {"module_name": module_name, "devices": devices}
+        notes |= {x: str(self.parse(op, _printed(op, key))) for x, key in _MARKS.items() if key in op.attributes}
+        return Function(body, is_public, tuple(paths), platform_index, hoisted, **notes)
 
     def origin(self, op: Any, name: str) -> Origin:
         return Origin(name, self.name, None if self.blobs is None else getattr(op.location, "start_line", None))

@@ -57,10 +57,7 @@ def mesh_attributes(op: Any) -> dict[str, Any]:
 
 
 def _attribute(op: Any, key: str) -> Any:
-    try:
-        return op.attributes[key]
-    except KeyError:
-        return None
+    return op.attributes[key] if key in op.attributes else None  # noqa: SIM401
 
 
 def _module(op: Any) -> Any:
@@ -176,9 +173,8 @@ def _of_custom_call(op: Any, target: str) -> tuple[Tiling, ...] | None:
             raise UnsupportedError("its operand does not come from a @Sharding, which would say how it is cut.")
         return (_gspmd(op.operands[0].owner),)
     if target in _HLO_TARGETS:  # This is how Shardy's form passes through HLO.
-        shardings, axes = (
-            _frontend_attribute(op, f"xla.sdy.{key}") for key in (f"{_HLO_TARGETS[target]}_shardings", "manual_axes")
-        )
+        shardings = _frontend_attribute(op, f"xla.sdy.{_HLO_TARGETS[target]}_shardings")
+        axes = _frontend_attribute(op, "xla.sdy.manual_axes")
         if shardings is None or axes is None:
             raise UnsupportedError("it does not say how its arrays are cut.")
         return _shardy(op, shardings, axes)

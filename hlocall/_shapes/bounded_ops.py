@@ -139,9 +139,8 @@ def _reshape(b: Builder, op: Op, operand: Value, output_shape: Value | None = No
     elif keeps_axes:
         lengths = {new[old.index(axis)]: size for axis, size in before.items()}
     elif len(axes) == 1:
-        total = functools.reduce(
-            functools.partial(b.apply, "multiply"), (length(operand, a) for a in _others(operand, ()))
-        )
+        sizes = (length(operand, axis) for axis in range(len(operand.shape)))
+        total = functools.reduce(functools.partial(b.apply, "multiply"), sizes)
         lengths = {axes[0]: b.apply("divide", total, math.prod(shape) // shape[axes[0]])}
     else:
         return None
@@ -154,9 +153,8 @@ def _reshape(b: Builder, op: Op, operand: Value, output_shape: Value | None = No
         place = b.apply("add", b.apply("multiply", place, lengths.get(axis, size)), positions(b, shape, axis))
     for axis in reversed(range(len(operand.shape))):
         count = b.apply("maximum", length(operand, axis), 1)
-        source = b.apply(
-            "add", source, b.apply("multiply", b.apply("remainder", place, count), math.prod(operand.shape[axis + 1 :]))
-        )
+        offset = b.apply("multiply", b.apply("remainder", place, count), math.prod(operand.shape[axis + 1 :]))
+        source = b.apply("add", source, offset)
         place = b.apply("divide", place, count)
     flat = b.reshape(buffer, [operand.type.size])
     numbers = {"collapsed_slice_dims": (0,), "start_index_map": (0,), "index_vector_dim": len(shape)}

@@ -167,10 +167,9 @@ class _Refiner:
             inner = Builder(builder)
             results: Sequence[Value] = self.inline(inner, scope, region, args)
             if is_body:
-                results = [with_lengths(op, x, lengths_of(arg)) for x, arg in zip(results, args, strict=True)]
-            return inner.block(
-                flatten(marked(args, changes)), flatten(marked(results, changes) if is_body else results)
-            )
+                pairs = marked(list(zip(results, args, strict=True)), changes)
+                results = [with_lengths(op, x, lengths_of(arg)) for x, arg in pairs]
+            return inner.block(flatten(marked(args, changes)), flatten(results))
 
         cond, body = copy(op.regions[0], False), copy(op.regions[1], True)
         if [arg.type for arg in body.args] != [result.type for result in body.results]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hlocall._errors import BindingError, UnsupportedError
 from hlocall._export.structure import template_of
-from hlocall._module.interface import Template
+from hlocall._module.interface import Template, example_arguments, positional_names
 from hlocall._module.signature import dotted
 from hlocall._module.trees import flatten, opened
 from hlocall._module.type_rules import as_numpy
@@ -17,20 +17,13 @@ from hlocall._reading.names import tree_keys
 from hlocall._tensorflow.models import Model
 
 _PLAIN = (bool, int, float, complex, str)
-_RESERVED = ("params", "buffers", "rng")  # The module's own arguments.
 _TEXT_ADVICE = "XLA has no strings. Import the part of the model that takes and gives numbers."
 
 
 class Example:
     def __init__(self, model: Model, args: Any, kwargs: Mapping[str, Any] | None) -> None:
-        args, kwargs = (args,) if hasattr(args, "shape") else args, dict(kwargs or {})
-        if not isinstance(args, tuple | list):
-            raise BindingError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}.")
-        if taken := set(_RESERVED).intersection(kwargs):
-            raise BindingError(f"The module has its own argument {taken.pop()}. Give the model's by position.")
-        names = *model.positional, *(f"args_{i}" for i in range(len(args) - len(model.positional)))
-        self.positional = tuple(name + "_" * (name in _RESERVED) for name in names)
-        self.arguments = tuple(args), kwargs
+        self.arguments = example_arguments(args, kwargs)
+        self.positional = positional_names(model.positional, len(self.arguments[0]))
         self.leaves, self.tree = flatten(self.arguments)
         keys: list[Any] = [tree_keys(path) for path, _ in jax.tree.leaves_with_path(self.arguments)]
         paths = [(key if is_keyword else self.positional[key], tuple(rest)) for is_keyword, key, *rest in keys]
@@ -44,9 +37,7 @@ class Example:
         """The model's output tensors, and their structure, with these tensors in place of the example's arrays."""
         rest = iter(tensors)
         args, kwargs = self.tree.unflatten([x if type(x) in _PLAIN else next(rest) for x in self.leaves])
-        (outputs,) = opened(
-            (self.converted(self.function, _in_order(args, self.arguments[0]), _in_order(kwargs, self.arguments[1])),)
-        )
+        (outputs,) = opened((self.converted(self.function, *_in_order((args, kwargs), self.arguments)),))
         return list(map(_output, jax.tree.leaves(outputs))), template_of(outputs)
 
 

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from hlocall._errors import BindingError, UnsupportedError
-from hlocall._module.interface import PLAIN
+from hlocall._module.interface import PLAIN, example_arguments, positional_names
 from hlocall._module.signature import dotted
 from hlocall._torch import sliding_caches
 from hlocall._torch.structures import Keys, is_container, leaves_of, parts_of, rebuilt, tensors_of
 from hlocall._torch.weights import Weights, check_tensor
 
-_RESERVED = ("params", "buffers", "rng")  # The module's own arguments.
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
@@ -23,22 +22,16 @@ class Example:
         self.function = function.module() if isinstance(function, torch.export.ExportedProgram) else function
         self.model = _model_of(self.function)
         self.name = getattr(self.function, "__qualname__", type(self.function).__name__)
-        args, self.kwargs = (args,) if isinstance(args, torch.Tensor) else args, dict(kwargs or {})
-        if not isinstance(args, tuple | list):
-            raise BindingError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}.")
-        self.args = tuple(args)
+        self.args, self.kwargs = example_arguments(args, kwargs)
         self.signature = _signature_of(self.function)
         try:
-            self.signature.bind(*args, **self.kwargs)
+            self.signature.bind(*self.args, **self.kwargs)
         except TypeError as error:
             raise BindingError(f"The example does not fit {self.name}: {error}.") from None
         kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
         names = [name for name, parameter in self.signature.parameters.items() if parameter.kind in kinds]
-        names += [f"args_{i}" for i in range(len(args) - len(names))]
-        self.positional = tuple(name + "_" * (name in _RESERVED) for name in names)
-        if taken := set(_RESERVED).intersection(self.kwargs):
-            raise BindingError(f"The module has its own argument {taken.pop()}. Give the model's by position.")
-        self.named = dict(zip(self.positional, args, strict=False)) | self.kwargs
+        self.positional = positional_names(names, len(self.args))
+        self.named = dict(zip(self.positional, self.args, strict=False)) | self.kwargs
         _check_leaves(self.named, ())
         self.named = self.arguments(list(tensors_of(self.named).values()))
         sliding_caches.count_in_tensors(self.named, keeps_empty=True)

@@ -11,13 +11,13 @@ It changes no value and no derivative.
 from typing import Any
 
 from jax import Array, lax
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from hlocall._ir import Block, Builder, Op, Trait, each_block, rewrite
 from hlocall._jax import compat
 from hlocall._jax.sharding import MeshAxes, automatic_mesh
+from hlocall._jax.small_primitives import new_primitive
 from hlocall._ops import rule
 
 # The operands that may be an op's weights, the likelier first.
@@ -70,10 +70,6 @@ def _lower(ctx: Any, w: Any, *, axes: MeshAxes) -> Any:
     return mlir.lower_fun(through_broadcast, multiple_results=False)(ctx, w)
 
 
-_yields_p = Primitive("hlocall_yields_sharding")
-_yields_p.def_impl(lambda w, axes: w)
-_yields_p.def_abstract_eval(lambda w, axes: w)
-mlir.register_lowering(_yields_p, _lower)
+_yields_p = new_primitive("hlocall_yields_sharding", lambda w, axes: w, lower=_lower, transpose=lambda y, w, axes: [y])
 ad.defjvp(_yields_p, lambda tangent, w, axes: tangent)
-ad.primitive_transposes[_yields_p] = lambda cotangent, w, axes: [cotangent]
 batching.defvectorized(_yields_p)

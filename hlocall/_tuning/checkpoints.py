@@ -75,7 +75,7 @@ class _Planner:
         length, state = op["length"], max(1, _bytes(op.results[: op["carries"]]))
         step = max(1, self.work(op) / max(1, length))
         steps = min(max(1, round(math.sqrt(length * state / step))), max(1, length))
-        return _Plan([op.replace(attributes={**op.attributes, "segment": steps})], length / steps * state, steps * step)
+        return _Plan([op.with_attributes(segment=steps)], length / steps * state, steps * step)
 
     def _block(self, block: Block) -> _Plan:
         ops = [op for op in block.ops if not _is_free(op)]
@@ -103,9 +103,8 @@ class _Planner:
     def _cost(
         self, ops: list[Op], totals: list[int], spans: list[tuple[int, int, int]], cuts: list[int]
     ) -> tuple[float, float, float]:
-        saved: float = sum(
-            size for size, first, last in spans if bisect.bisect(cuts, first) != bisect.bisect(cuts, last)
-        )
+        segment_of = functools.partial(bisect.bisect, cuts)
+        saved: float = sum(size for size, first, last in spans if segment_of(first) != segment_of(last))
         peak = 0.0
         for start, end in itertools.pairwise(cuts):
             plan = self.alone(ops[start]) if end == start + 1 else _Plan((), 0, totals[end] - totals[start])

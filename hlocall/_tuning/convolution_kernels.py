@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
+
+from hlocall._jax.utils import interpret
 
 _MOST_TAPS = 64  # That are written out one by one. The time to compile grows with them.
 _MOST_GROUPS = 32  # Likewise.
@@ -120,18 +121,11 @@ def in_library_layout(way: Callable[[Array, Array], Array], a: Array, b: Array) 
 
     XLA calls its fast library only for that layout, and inside a loop or a branch it does not change to that itself.
     """
-    closed = jax.make_jaxpr(way)(a, b)
-    arrays: dict[Any, Any] = dict(
-        zip([*closed.jaxpr.constvars, *closed.jaxpr.invars], [*closed.consts, a, b], strict=True)
-    )
-    for eqn in closed.jaxpr.eqns:
-        operands = [x.val if isinstance(x, Literal) else arrays[x] for x in eqn.invars]
-        if eqn.primitive is lax.conv_general_dilated_p:
-            results = [_turned(*operands, **eqn.params)]
-        else:
-            results = jax.tree.leaves(eqn.primitive.bind(*operands, **eqn.params))
-        arrays.update(zip(eqn.outvars, results, strict=True))
-    return arrays[closed.jaxpr.outvars[0]]
+
+    def turn(eqn: Any, operands: list[Array]) -> Array | None:
+        return _turned(*operands, **eqn.params) if eqn.primitive is lax.conv_general_dilated_p else None
+
+    return interpret(jax.make_jaxpr(way)(a, b), [a, b], turn)[0]
 
 
 def _turned(x: Array, w: Array, *, dimension_numbers: Any, **params: Any) -> Array:
@@ -244,9 +238,8 @@ def depthwise_by_rows(c: Convolution, x: Array, y: Array) -> Array:
         def step(total: Array, place: Any, length: int = length) -> tuple[Array, None]:
             zero = np.uint32(0)
             sizes = (batch, *spans[:-1], spans[-1] + (length - 1) * stride, features)
-            windows = lax.dynamic_slice(
-                x, [zero, *(place[i] * np.uint32(s) for i, s in enumerate(c.strides)), zero], sizes
-            )
+            corner = (place[i] * np.uint32(s) for i, s in enumerate(c.strides))
+            windows = lax.dynamic_slice(x, [zero, *corner, zero], sizes)
             run = lax.dynamic_slice(y, [zero, *place, zero], (batch, *[1] * len(spans[1:]), length, features))
             along = (*[1] * len(spans), length, 1)
             each = shifted(windows, along, (*[1] * len(spans), stride, 1), (1, *c.dilations, 1), total.shape)

@@ -16,11 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import Saveable
-from jax.extend.core import JaxprEqn, Primitive, Var
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import JaxprEqn, Var
+from jax.interpreters import ad, mlir
 from jax.interpreters import partial_eval as pe
 
 from hlocall._ir import DTYPES, Block, Builder, Op, Trait, Value, remove_dead_code, rewrite_everywhere
+from hlocall._jax.small_primitives import batch_size, new_primitive
 from hlocall._jax.utils import unmarked
 from hlocall._ops import rule
 from hlocall._ops.contraction import conv_numbers, precision_of
@@ -97,21 +98,6 @@ def convolution(op: Op, x: Array, w: Array) -> Array:
     return convolution_p.bind(x, w, c=op["convolution"]._replace(precision=precision))
 
 
-convolution_p = Primitive("hlo_convolution")
-
-
-@convolution_p.def_impl
-def _run(a: Array, b: Array, *, c: Convolution) -> Array:
-    with jax.disable_jit(False):
-        return _jitted(a, b, c)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _jitted(a: Array, b: Array, c: Convolution) -> Array:
-    return convolution_p.bind(a, b, c=c)
-
-
-@convolution_p.def_abstract_eval
 def _abstract(a: Any, b: Any, *, c: Convolution) -> Any:
     return jax.core.ShapedArray(getattr(c, c.wanted), a.dtype)
 
@@ -137,8 +123,7 @@ def _transpose(cotangent: Any, *operands: Any, c: Convolution) -> list[Any]:
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, c: Convolution) -> tuple[Array, int]:
     """With one kernel for all, a batch is more images. Otherwise it is more groups."""
-    size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
-    shape = getattr(c, c.wanted)
+    size, shape = batch_size(operands, axes), getattr(c, c.wanted)
     if not size:
         return jnp.zeros((0, *shape), operands[0].dtype), 0
     is_shared = dict(zip(c.given, axes, strict=True)).get("w", 0) is None
@@ -162,13 +147,12 @@ def _checkpoint(saveable: Any, unknown: Sequence[bool], staged: Sequence[bool], 
     return eqn, eqn, [False], [True], needed
 
 
-mlir.register_lowering(convolution_p, mlir.lower_fun(lambda a, b, *, c: plain(c, a, b), multiple_results=False))
+_RULES = {"run": lambda a, b, *, c: plain(c, a, b), "transpose": _transpose, "batch": _batch}
+convolution_p = new_primitive("hlo_convolution", _abstract, **_RULES)
 mlir.register_lowering(convolution_p, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")
 ad.defjvp(
     convolution_p,
     lambda t, a, b, *, c: convolution_p.bind(t, b, c=c),
     lambda t, a, b, *, c: convolution_p.bind(a, t, c=c),
 )
-ad.primitive_transposes[convolution_p] = _transpose
-batching.primitive_batchers[convolution_p] = _batch
 pe.partial_eval_jaxpr_custom_rules[convolution_p] = _checkpoint

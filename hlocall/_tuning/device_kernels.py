@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import ad, mlir
 
 from hlocall._jax.custom_jvp import custom_jvp
 from hlocall._jax.sealed_jaxpr import tracing
-from hlocall._jax.utils import marked, merge_lists, unmarked
+from hlocall._jax.small_primitives import batch_size, new_primitive
+from hlocall._jax.utils import marked, merge_lists, of_marked, partial_jvp, real_tangents
 from hlocall._ops.linear_map import LinearMap
 
 Function = Callable[..., Sequence[Array]]
@@ -33,14 +34,11 @@ def with_kernel(plain: Function, find: FindKernel, *args: Array) -> Array:
     def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
         moving = [not isinstance(t, SymbolicZero) for t in tangents]
 
-        def of_moving(f: Function, primals: Sequence[Array]) -> Callable[..., Array]:
-            return lambda *xs: f(*merge_lists(moving, unmarked(primals, moving), xs))[0]
-
         def push(primals: list[Array], vector: list[Array]) -> list[Array]:
-            return [jax.jvp(of_moving(choice.plain, primals), marked(primals, moving), vector)[1]]
+            return _jvp_of(choice.plain, primals, merge_lists(moving, [None] * len(moving), vector))
 
         def pullback(f: Function) -> Function:
-            return lambda y, *primals: jax.vjp(of_moving(f, primals), *marked(primals, moving))[1](y)
+            return lambda y, *xs: jax.vjp(of_marked(lambda xs: f(*xs)[0], xs, moving), *marked(xs, moving))[1](y)
 
         def pull(primals: list[Array], vector: list[Any]) -> list[Any]:
             gradients = choice.transformed(pullback, marked(jaxpr.in_avals, moving))
@@ -59,11 +57,7 @@ def with_kernel(plain: Function, find: FindKernel, *args: Array) -> Array:
 
 def _jvp_of(f: Function, primals: Sequence[Array], tangents: Sequence[Any]) -> list[Array]:
     """The tangents of the results. An argument's tangent is None where it is zero."""
-    moving = [t is not None for t in tangents]
-    fixed = unmarked(primals, moving)
-    return list(
-        jax.jvp(lambda *xs: f(*merge_lists(moving, fixed, xs)), marked(primals, moving), marked(tangents, moving))[1]
-    )
+    return list(partial_jvp(lambda xs: f(*xs), primals, tangents)[1])
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -83,17 +77,6 @@ class _Choice:
         return _Choice(transform(self.plain), find, self.x64, results)
 
 
-_choice_p = Primitive("hlocall_kernel")
-_choice_p.multiple_results = True
-_choice_p.def_abstract_eval(lambda *avals, choice: list(choice.results))
-
-
-@_choice_p.def_impl
-def _run(*args: Array, choice: _Choice) -> list[Array]:
-    with jax.disable_jit(False):
-        return jax.jit(lambda *args: choice(*args))(*args)
-
-
 def _lower(ctx: Any, *args: Any, choice: _Choice) -> Any:
     function = choice.plain
     with tracing(choice.x64):
@@ -104,13 +87,11 @@ def _lower(ctx: Any, *args: Any, choice: _Choice) -> Any:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, choice: _Choice) -> Any:
-    real = [None if isinstance(t, ad.Zero) or t.dtype == jax.dtypes.float0 else t for t in tangents]
-    return choice(*primals), _jvp_of(choice.plain, primals, real)
+    return choice(*primals), _jvp_of(choice.plain, primals, real_tangents(tangents))
 
 
 def _batch(args: Sequence[Array], axes: Sequence[int | None], *, choice: _Choice) -> Any:
-    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
-    results = [jax.core.ShapedArray((size, *aval.shape), aval.dtype) for aval in choice.results]
+    results = [jax.core.ShapedArray((batch_size(args, axes), *aval.shape), aval.dtype) for aval in choice.results]
     return choice.transformed(functools.partial(jax.vmap, in_axes=tuple(axes)), results)(*args), [0] * len(results)
 
 
@@ -121,7 +102,5 @@ def _transpose(cotangents: Sequence[Any], *args: Any, choice: _Choice) -> list[A
     return [*transpose([jnp.asarray(ad.instantiate_zeros(x)) for x in cotangents]), *[None] * len(args[1:])]
 
 
-mlir.register_lowering(_choice_p, _lower)
-ad.primitive_jvps[_choice_p] = _jvp
-ad.primitive_transposes[_choice_p] = _transpose
-batching.primitive_batchers[_choice_p] = _batch
+_RULES = {"lower": _lower, "jvp": _jvp, "transpose": _transpose, "batch": _batch}
+_choice_p = new_primitive("hlocall_kernel", lambda *avals, choice: choice.results, multiple_results=True, **_RULES)

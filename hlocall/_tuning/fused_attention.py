@@ -125,9 +125,8 @@ def _fuse(
     if len({q, k, v}) < 3 or (ops := _slice_from([q, k, v], second, definitions)) is None:
         return None
     probes.update({mask: _probe(mask, definitions) for mask in masks if mask not in probes})
-    form = _Form(
-        axes, math.prod(heads_of_keys[:1]), math.prod(heads_of_keys[1:]), scale, tuple(map(probes.__getitem__, masks))
-    )
+    batch, shared = math.prod(heads_of_keys[:1]), math.prod(heads_of_keys[1:])
+    form = _Form(axes, batch, shared, scale, tuple(map(probes.__getitem__, masks)))
     whole = outlined("hlocall.attention", ops, second.results)
     (region,) = whole.regions
     region = region.replace(args=tuple(region.args[whole.operands.index(x)] for x in (q, k, v)))

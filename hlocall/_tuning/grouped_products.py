@@ -18,8 +18,8 @@ from jax import Array, lax
 from hlocall._ir import Block, Builder, Op, rewrite_everywhere
 from hlocall._ops import rule
 from hlocall._ops.contraction import contract, dot_numbers, precision_of
+from hlocall._ops.elementwise import widened
 from hlocall._tuning.device_kernels import with_kernel
-from hlocall._tuning.row_blocks import widened
 
 
 def choose_grouped_products(entry: Block) -> Block:

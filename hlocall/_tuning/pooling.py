@@ -34,11 +34,10 @@ def _choose(builder: Builder, op: Op) -> Op | None:
     if not monoid or monoid.name not in ("add", "maximum") or not monoid.is_identity(op.operands[1]):
         return None
     window = Window.of(op, len(x.shape))
-    is_image = (
-        len(x.shape) > 2 and window.dimensions[0] == window.dimensions[-1] == 1 and not window.cumulative(x.shape)
-    )
+    is_image = len(x.shape) > 2 and window.dimensions[0] == window.dimensions[-1] == 1
     is_small = window.is_plain and 1 < math.prod(window.dimensions) <= _MOST_TAPS and x.type.size * op.type.size > 0
-    if not (is_image and is_small and x.type.dtype == op.type.dtype and op.type.dtype in (np.float32, np.float64)):
+    is_float = x.type.dtype == op.type.dtype and op.type.dtype in (np.float32, np.float64)
+    if not (is_image and is_small and is_float) or window.cumulative(x.shape):
         return None
     return op.replace(name="hlocall.pool", operands=(x,), attributes={"window": window})
 

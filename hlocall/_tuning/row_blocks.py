@@ -15,12 +15,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from hlocall._ir import Block, Builder, Op, Trait, Value, kind
+from hlocall._ir import Block, Builder, Op, Trait, Value
 from hlocall._ops import Region, rule
 from hlocall._ops.contraction import dot_numbers
+from hlocall._ops.elementwise import widened
 from hlocall._tuning.elementwise_regions import regions_with_shape
 
 ROWS = 256
@@ -169,7 +169,3 @@ def _in_blocks(op: Op, regions: Sequence[Region], operands: list[Array]) -> Arra
         for x, source in zip(operands, axes, strict=True)
     ]
     return lax.concatenate([result, jax.checkpoint(lambda parts: run(regions[1], parts))(parts)], axis)
-
-
-def widened(x: Array) -> Array:
-    return x.astype(np.float32) if x.dtype.itemsize == 2 and kind(x.dtype) == "f" else x

@@ -39,6 +39,12 @@ def test_checkify_and_debug_nans_find_the_op(imported):
         module(X)
 
 
+def test_debug_nans_runs_our_own_primitives_one_by_one():
+    module = load(text_of(lambda x: jnp.log(-jnp.sort(abs(x) + 1)), X))
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="log"):
+        module(X)
+
+
 @pytest.mark.parametrize(
     "f", [network, lambda w, x: jax.nn.sigmoid(x @ w) * jnp.maximum(x, 0)], ids=["plain", "idioms"]
 )
