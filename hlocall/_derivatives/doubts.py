@@ -16,7 +16,7 @@ from hlocall._derivatives.kink_sides import UNALIGNED
 from hlocall._errors import Hint, HloCallWarning, UnsupportedError
 from hlocall._ir import Block, Op, Origin, Trait, Value
 from hlocall._ir.dataflow import Dataflow, Follows
-from hlocall._jax.custom_jvp import custom_jvp
+from hlocall._jax.custom_jvp import with_jvp
 from hlocall._jax.utils import marked, merge_lists, unmarked
 from hlocall._options import Options
 
@@ -173,7 +173,5 @@ def report_if_differentiated(function: str, doubts: dict[int, Doubt], args: Sequ
             report(function, max(reached, key=lambda doubt: doubt.is_error))
         return primals, tangents
 
-    identity = custom_jvp(lambda *xs: xs)
-    identity.defjvp(jvp, symbolic_zeros=True)
-    mask = [i in doubts for i in range(len(args))]
+    identity, mask = with_jvp(lambda *xs: xs, jvp), [i in doubts for i in range(len(args))]
     return merge_lists(mask, unmarked(args, mask), identity(*marked(args, mask))) if doubts else list(args)

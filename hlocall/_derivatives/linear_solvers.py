@@ -20,8 +20,9 @@ from jax import Array, lax
 from jax.scipy.sparse import linalg
 
 from hlocall._errors import UnsupportedError
-from hlocall._ir import Block, Builder, Op, Trait, Value, each_block, fresh_copy, reachable, rewrite, substitute, users
+from hlocall._ir import Block, Builder, Op, Trait, Value, dependents, reachable, users
 from hlocall._ir.dataflow import is_linear
+from hlocall._ir.rewriter import each_block, fresh_copy, rewrite, substitute
 from hlocall._jax.runtime_errors import raise_unless_zero
 from hlocall._ops import Region, rule
 from hlocall._ops.custom_derivatives import ACCEPT_OPS, differentiate_as, with_derivative_of
@@ -63,10 +64,7 @@ def _system(loop: Op, guesses: Sequence[Value], before: Sequence[Op]) -> tuple[l
 
     needed = set(reachable(loop.uses, operands_of))
     measured = set(_measured(reachable(_tolerances(loop), operands_of), definitions))
-    varying = set(guesses)
-    for op in before:
-        if not varying.isdisjoint(op.uses):
-            varying.update(op.results)
+    varying = dependents(guesses, before)
     differences = (op for op in before if op.name == "stablehlo.subtract" and op.results[0] in needed)
     residuals = [op for op in differences if op.operands[0] in measured and op.operands[1] in varying][-len(guesses) :]
     if [op.type for op in residuals] != [x.type for x in guesses]:

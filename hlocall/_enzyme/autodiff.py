@@ -5,20 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from hlocall._ir import Op, Trait, Value
+from hlocall._ir import Op, Value
 from hlocall._ops.evaluator import Region
 from hlocall._ops.failures import MalformedOpError
-from hlocall._ops.registry import elementwise, rule
+from hlocall._ops.registry import rule
 
 # `conventions.py` acts on `strong_zero`.
 _ATTRIBUTES = "activity:word_list ret_activity:word_list strong_zero width:integer"
-
-
-@elementwise("enzyme.ignore_derivatives", traits=Trait.FINITE_SLOPE)
-def ignore_derivatives(op: Op, operand: Array) -> Array:
-    return lax.stop_gradient(operand)
 
 
 @rule("enzyme.batch", attributes="batch_shape:integer_list")

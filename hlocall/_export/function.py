@@ -1,15 +1,12 @@
 """`export`: from a JAX function to StableHLO text."""
 
-import contextlib
-import inspect
 import json
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optree
 from jaxlib.mlir import ir
 
 from hlocall._errors import BindingError, ShapeError
@@ -20,7 +17,7 @@ from hlocall._ir import Path
 from hlocall._jax.utils import is_key
 from hlocall._module import trees
 from hlocall._module.module import Layout
-from hlocall._module.signature import check_layout
+from hlocall._module.signature import check_layout, positional_parameters
 from hlocall._module.trees import Leaf, flatten
 from hlocall._module.type_rules import as_numpy
 from hlocall._reading.names import PATH_ATTRIBUTE, STRUCTURE_ATTRIBUTE
@@ -60,17 +57,16 @@ def export(f: Callable[..., Any], *example_args: Any, layout: Layout = "row", vj
     if not callable(f):
         raise BindingError(f"export takes a function first, not a {type(f).__name__}.")
     leaves, tree = flatten((trees.opened(example_args), {}))
-    places, roots = Leaf.all_of(tree), _argument_names(f, len(example_args))
+    places, names = Leaf.all_of(tree), positional_parameters(f)
+    roots = [names[i] if i < len(names) else f"arg{i}" for i in range(len(example_args))]
 
     def flat(*arrays: jax.Array) -> Any:
-        results = f(*_restored(example_args, tree.unflatten(arrays)[0]))
+        results = f(*trees.restored(example_args, tree.unflatten(arrays)[0]))
         return trees.opened((results,))[0]
 
     likes = [_like(leaf, place.where) for leaf, place in zip(leaves, places, strict=True)]
     paths = [Path(roots[place.argument or 0], place.keys) for place in places]
-    return export_flat(
-        flat, getattr(f, "__name__", "function"), likes, paths, layout == "col", vjp, roots[: len(example_args)]
-    )
+    return export_flat(flat, getattr(f, "__name__", "function"), likes, paths, layout == "col", vjp, roots)
 
 
 def export_flat(
@@ -131,40 +127,3 @@ def _like(leaf: Any, where: str) -> jax.ShapeDtypeStruct:
     if not all(isinstance(size, int) for size in aval.shape):
         raise ShapeError(f"{where} has the symbolic shape {aval.shape}. Give fixed sizes, or use jax.export.")
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
-
-
-def _argument_names(f: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = inspect.signature(f).parameters.values()
-    except (TypeError, ValueError):  # Some built-in functions have no signature.
-        parameters = ()  # type: ignore[assignment]
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return names + [f"arg{i}" for i in range(len(names), count)]
-
-
-def _contents(container: Any) -> list[tuple[Any, int]]:
-    items = container.items() if isinstance(container, Mapping) else enumerate(container)
-    return [(key, id(item)) for key, item in items]
-
-
-def _restored(example: Any, opened: Any) -> Any:
-    """The arrays of `opened` in the containers of `example`, whose dicts keep their order, as in a plain call."""
-
-    def restore(container: Any, part: Any) -> Any:
-        if not isinstance(part, Mapping | list | tuple):
-            return part
-        if isinstance(container, Mapping):
-            plain: Any = {key: _restored(container[key], part[key]) for key in container}
-        elif optree.tree_is_leaf(container):
-            plain = list(map(_restored, container, part))
-        else:
-            children, metadata, _, rebuild = optree.tree_flatten_one_level(container)
-            parts = part.values() if isinstance(part, Mapping) else part
-            return rebuild(metadata, list(map(_restored, children, parts)))
-        # Not every class is made from its contents: an NpzFile is made from a file.
-        with contextlib.suppress(Exception):
-            if _contents(rebuilt := type(container)(plain)) == _contents(plain):
-                return rebuilt
-        return plain
-
-    return jax.tree.map(restore, example, opened, is_leaf=lambda node: type(node) is dict)

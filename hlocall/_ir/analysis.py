@@ -47,16 +47,19 @@ def subgraph(args: Sequence[Value], results: Sequence[Value], definitions: Mappi
     return Block(tuple(args), tuple(backward_slice(results, definitions, set(args).__contains__)), tuple(results))
 
 
-def dependent_slice(
-    sources: Iterable[Value], roots: Iterable[Value], definitions: Mapping[Value, Op]
-) -> tuple[Op, ...]:
-    """The ops on the way from any of the sources to any of the roots, in an order in which they can run."""
-    ops, reached = [], set(sources)
-    for op in backward_slice(roots, definitions):
+def dependents(sources: Iterable[Value], ops: Iterable[Op]) -> set[Value]:
+    """The sources, and what these ops, which are in order, make from any of them."""
+    reached = set(sources)
+    for op in ops:
         if not reached.isdisjoint(op.uses):
-            ops.append(op)
             reached.update(op.results)
-    return tuple(ops)
+    return reached
+
+
+def dependent_part(args: Sequence[Value], results: Sequence[Value], definitions: Mapping[Value, Op]) -> Block:
+    """The ops on the way from any of the arguments to the results. The block captures what does not depend on those."""
+    reached = dependents(args, ops := backward_slice(results, definitions))
+    return Block(tuple(args), tuple(op for op in ops if not reached.isdisjoint(op.uses)), tuple(results))
 
 
 def remove_dead_code(block: Block) -> Block:

@@ -9,3 +9,9 @@ if jax.__version_info__ < (0, 12):  # No later release imports the file, so no l
     from hlocall._jax.lasting_jvp import LastingJvp
 
     custom_jvp = LastingJvp
+
+
+def with_jvp(function: Any, jvp: Any) -> Any:
+    """`function` with this rule, which takes and gives a `SymbolicZero` for a tangent that is known to be zero."""
+    (ruled := custom_jvp(lambda *args: function(*args))).defjvp(jvp, symbolic_zeros=True)
+    return ruled

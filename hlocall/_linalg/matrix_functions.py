@@ -18,6 +18,7 @@ from hlocall._ir.dataflow import Dataflow
 from hlocall._ir.patterns import Bindings, Node, Pattern, matches, node
 from hlocall._linalg.matrices import ROUTINE
 from hlocall._linalg.spectral import gives_svd
+from hlocall._ops.contraction import dot_numbers
 from hlocall._ops.monoids import sole_op
 from hlocall._shapes.inference import constant_value
 
@@ -27,9 +28,8 @@ def _leading(op: Op, matrix_axes: int = 2) -> tuple[int, ...]:
 
 
 def _is_matmul(op: Op) -> bool:
-    batch, numbers = _leading(op), op["dot_dimension_numbers"]
-    fields = (f"{side}_{role}_dimensions" for role in ("batching", "contracting") for side in ("lhs", "rhs"))
-    return [numbers.get(field, ()) for field in fields] == [batch, batch, (len(batch) + 1,), (len(batch),)]
+    batch = _leading(op)
+    return dot_numbers(op["dot_dimension_numbers"]) == (((len(batch) + 1,), (len(batch),)), (batch, batch))
 
 
 def _reduced(combiner: str) -> Callable[..., Node]:

@@ -38,12 +38,9 @@ class Bundle:
     is_checkpointed: bool = False
 
     @classmethod
-    def imported(
-        cls, source: Source, interface: Interface, pullback: Source | None = None, has_own_kinks: bool = False
-    ) -> "Bundle":
-        """A framework's model. Without a pullback, the ops must spell out the framework's gradient rules."""
-        vjp: Program | Literal[False] = False if pullback is None else Program(identify(pullback))
-        return cls(Program(identify(source)), vjp, interface=interface, has_own_kinks=has_own_kinks)
+    def imported(cls, source: Source, interface: Interface, has_own_kinks: bool = False) -> "Bundle":
+        """A framework's model, whose ops spell out the framework's gradient rules."""
+        return cls(Program(identify(source)), False, interface=interface, has_own_kinks=has_own_kinks)
 
     @property
     def producer(self) -> Producer:

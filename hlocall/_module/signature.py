@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Container, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,15 @@ class Entry:
 def check_layout(layout: object) -> None:
     if layout not in ("row", "col", None):
         raise BindingError(f'layout must be "row" or "col", not {layout!r}.')
+
+
+def positional_parameters(function: Any) -> tuple[str, ...]:
+    """The names of a Python function's positional parameters, as far as they are known."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return ()
+    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
 
 
 def seen_dtype(options: Options, dtype: np.dtype) -> np.dtype:

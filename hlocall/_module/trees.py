@@ -1,6 +1,7 @@
-"""Opens arguments down to their leaves."""
+"""Opens arguments down to their leaves, and closes them again."""
 
 import collections
+import contextlib
 import copyreg
 import enum
 import logging
@@ -99,6 +100,34 @@ def _open(leaf: Any) -> Any:
         return opened((list(leaf),))[0] if isinstance(leaf, list | tuple) else leaf
     children, _, entries, _ = optree.tree_flatten_one_level(leaf, namespace=_NAMESPACE)
     return opened((collections.OrderedDict(zip(entries, children, strict=True)),))[0]
+
+
+def _contents(container: Any) -> list[tuple[Any, int]]:
+    items = container.items() if isinstance(container, Mapping) else enumerate(container)
+    return [(key, id(item)) for key, item in items]
+
+
+def restored(example: Any, opened: Any) -> Any:
+    """The arrays of `opened` in the containers of `example`, whose dicts keep their order, as in a plain call."""
+
+    def restore(container: Any, part: Any) -> Any:
+        if not isinstance(part, Mapping | list | tuple):
+            return part
+        if isinstance(container, Mapping):
+            plain: Any = {key: restored(container[key], part[key]) for key in container}
+        elif optree.tree_is_leaf(container):
+            plain = list(map(restored, container, part))
+        else:
+            children, metadata, _, rebuild = optree.tree_flatten_one_level(container)
+            parts = part.values() if isinstance(part, Mapping) else part
+            return rebuild(metadata, list(map(restored, children, parts)))
+        # Not every class is made from its contents: an NpzFile is made from a file.
+        with contextlib.suppress(Exception):
+            if _contents(rebuilt := type(container)(plain)) == _contents(plain):
+                return rebuilt
+        return plain
+
+    return jax.tree.map(restore, example, opened, is_leaf=lambda node: type(node) is dict)
 
 
 def flatten(args: tuple[Any, ...]) -> tuple[list[Any], Any]:

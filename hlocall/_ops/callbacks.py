@@ -38,15 +38,15 @@ def track_callbacks(entry: Block) -> Block:
     return block.replace(ops=(*block.ops, spoil), results=(*results, status))
 
 
-@rule(CALLBACK)
-def callback(op: Op, *operands: Array) -> Sequence[Array]:
-    """Its results are never seen."""
+@rule(CALLBACK, "@AllocateBuffer")
+def zeros(op: Op, *operands: Array) -> Sequence[Array]:
+    """For results that are never seen, or may hold anything."""
     return [jnp.zeros(x.shape, x.type.dtype) for x in op.results]
 
 
 @rule("hlocall.reached")
 def reached(op: Op, status: Array) -> Sequence[Array]:
-    return [*callback(op)[:-1], select(status == np.int32(0), np.int32(op.origin.line or NO_LINE), status)]
+    return [*zeros(op)[:-1], select(status == np.int32(0), np.int32(op.origin.line or NO_LINE), status)]
 
 
 @rule("hlocall.nan_if", traits=Trait.LINEAR)

@@ -13,7 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from hlocall._errors import Hint, UnsupportedError
 from hlocall._ir import Origin
 from hlocall._jax import compat
-from hlocall._jax.custom_jvp import custom_jvp
+from hlocall._jax.custom_jvp import custom_jvp, with_jvp
 from hlocall._jax.utils import marked, merge_lists, unmarked
 
 Function = Callable[..., Any]
@@ -29,9 +29,7 @@ def differentiate_as(forward: Function, substitute: Function, *args: Any) -> Any
 
     Neither may close over an array. Symbolic zero tangents are kept, as a real zero times infinity is NaN.
     """
-    function = custom_jvp(lambda *args: forward(*args))
-    function.defjvp(functools.partial(symbolic_jvp, substitute), symbolic_zeros=True)
-    return function(*args)
+    return with_jvp(forward, functools.partial(symbolic_jvp, substitute))(*args)
 
 
 def symbolic_jvp(function: Function, primals: Any, tangents: Any) -> Any:
@@ -53,7 +51,6 @@ def zero_tangent(x: Any) -> SymbolicZero:
 
 def with_slopes(forward: Function, *slopes: Function | None, times: Function = operator.mul) -> Function:
     """An elementwise function with these partial derivatives, each `slope(result, *operands)`, or None for zero."""
-    function = custom_jvp(lambda *operands: forward(*operands))
 
     def jvp(operands: Any, tangents: Any) -> Any:
         result = function(*operands)
@@ -61,7 +58,7 @@ def with_slopes(forward: Function, *slopes: Function | None, times: Function = o
         terms = [times(t, f(result, *operands)) for f, t in pairs if f and not isinstance(t, SymbolicZero)]
         return result, sum(terms[1:], terms[0]) if terms else zero_tangent(result)
 
-    function.defjvp(jvp, symbolic_zeros=True)
+    function = with_jvp(forward, jvp)
     return function
 
 

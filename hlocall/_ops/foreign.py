@@ -41,8 +41,3 @@ def lowering(op: Op, *operands: Array) -> Sequence[Array]:
 @rule("hlocall.custom_call", attributes="printed")
 def custom_call(op: Op, *operands: Array) -> Sequence[Array]:
     return opaque(op, "stablehlo.custom_call", op["printed"], operands)
-
-
-@rule("@AllocateBuffer")
-def allocate_buffer(op: Op) -> Sequence[Array]:
-    return [jnp.zeros(result.shape, result.type.dtype) for result in op.results]

@@ -26,7 +26,7 @@ _SPECIAL["dirichlet_slope"] = dirichlet_slope
 _MOST_SQUARINGS = 32  # Enough for a matrix exponential up to a norm of 2 ** 33. Beyond that it is NaN.
 
 
-@elementwise("hlocall.stop_gradient", traits=Trait.FINITE_SLOPE)
+@elementwise("hlocall.stop_gradient", "enzyme.ignore_derivatives", traits=Trait.FINITE_SLOPE)
 def stop_gradient(op: Op, operand: Array) -> Array:
     return lax.stop_gradient(operand)
 

@@ -1,6 +1,6 @@
 """Splits a function and its pullback into the work before the cotangents are known, and the work after."""
 
-from hlocall._ir import Block, backward_slice, remove_dead_code
+from hlocall._ir import Block, backward_slice, dependents, remove_dead_code
 
 
 def split_at_cotangents(joint: Block, inputs: int, values: int) -> tuple[Block, Block]:
@@ -9,11 +9,7 @@ def split_at_cotangents(joint: Block, inputs: int, values: int) -> tuple[Block, 
     The first goes from the inputs to the values and the residuals. The second goes from the inputs, the residuals and
     the cotangents to the gradients.
     """
-    late = set(joint.args[inputs:])
-    for op in joint.ops:
-        if not late.isdisjoint(op.uses):
-            late.update(op.results)
-    gradients = joint.results[values:]
+    late, gradients = dependents(joint.args[inputs:], joint.ops), joint.results[values:]
     ops = backward_slice(gradients, joint.definitions, lambda x: x not in late)
     backward = Block(joint.args, tuple(ops), gradients)
     forward = remove_dead_code(Block(joint.args[:inputs], joint.ops, joint.results[:values] + backward.captures))

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from hlocall._ir import Block, Builder, Op, Value, dependent_slice
+from hlocall._ir import Builder, Op, Value, dependent_part
 from hlocall._ir.dataflow import is_linear
-from hlocall._jax.custom_jvp import custom_jvp
+from hlocall._jax.custom_jvp import with_jvp
 from hlocall._jax.utils import marked
 from hlocall._ops import Region, expansion, rule
 from hlocall._ops.custom_derivatives import differentiate_as, refusing, zero_tangent
@@ -32,10 +32,9 @@ def cotangent(builder: Builder, op: Op, like: Value) -> Value:
 @expansion("@hlocall.backward", attributes="function")
 def backward(builder: Builder, op: Op, value: Value, cotangent: Value, *pairs: Value) -> Sequence[Value]:
     inputs, gradients = pairs[::2], pairs[1::2]
-    region = Block((cotangent,), dependent_slice([cotangent], gradients, builder.definitions), gradients)
-    return builder.add(
-        Op("hlocall.custom_backward", (value, *inputs), (Value(value.type),), op.attributes, (region,), op.origin)
-    )
+    region = dependent_part([cotangent], gradients, builder.definitions)
+    operands, results = (value, *inputs), (Value(value.type),)
+    return builder.add(Op("hlocall.custom_backward", operands, results, op.attributes, (region,), op.origin))
 
 
 @rule("hlocall.custom_backward", attributes="function")
@@ -61,6 +60,5 @@ def custom_backward(op: Op, region: Region, value: Array, *inputs: Array) -> Arr
         # A capture may come from work under `no_grad`, so the inputs go along to meet a second derivative.
         return function(*primals), linear([*captures, *primals[2]] if captures else [], marked(tangents[2], wanted))[0]
 
-    function: Any = custom_jvp(lambda captures, value, inputs: value)
-    function.defjvp(jvp, symbolic_zeros=True)
+    function = with_jvp(lambda captures, value, inputs: value, jvp)
     return function(*jax.tree.map(jnp.asarray, (list(region.captures), lax.stop_gradient(value), list(inputs))))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from hlocall._ir import Block, Builder, Op, Value, dependent_slice, fresh_copy
+from hlocall._ir import Builder, Op, Value, dependent_part, fresh_copy
 from hlocall._ops import Region, expansion, rule
 
 
@@ -32,7 +32,7 @@ def marked_vjp(builder: Builder, op: Op, *operands: Value) -> Sequence[Value]:
     """The operands are the perturbations, and then each output followed by its cotangent."""
     inputs, pairs = operands[: op["inputs"]], operands[op["inputs"] :]
     outputs, cotangents = pairs[::2], pairs[1::2]
-    region = fresh_copy(Block(inputs, dependent_slice(inputs, outputs, builder.definitions), outputs))
+    region = fresh_copy(dependent_part(inputs, outputs, builder.definitions))
     gradients = tuple(Value(x.type) for x in inputs)
     return builder.add(Op("hlocall.vjp", (*inputs, *cotangents), gradients, {}, (region,), op.origin))
 

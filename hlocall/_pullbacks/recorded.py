@@ -14,8 +14,7 @@ from hlocall._errors import UnsupportedError
 from hlocall._ir import Block, Function, Op, Origin, Trait, Type, Value
 from hlocall._ir.dataflow import is_linear
 from hlocall._jax import primitive
-from hlocall._jax.custom_jvp import custom_jvp
-from hlocall._jax.sealed_jaxpr import seal
+from hlocall._jax.custom_jvp import with_jvp
 from hlocall._jax.utils import is_floating, marked, merge_lists, unmarked
 from hlocall._ops import evaluate
 from hlocall._ops.callbacks import nan_if
@@ -80,8 +79,8 @@ def differentiable(
     def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
         is_real, rule = [not isinstance(t, SymbolicZero) for t in tangents], find_rule()
         if not jax.config.jax_enable_x64 and isinstance(rule, _Rule) and rule.pullback.function.body.is_wide:
-            sealed = seal(f"@{function.name}", raised, list(map(jax.typeof, primals)), True)[0]
-            return symbolic_jvp(lambda *args: primitive.call(sealed, args), primals, tangents)
+            in_64_bits = functools.partial(primitive.call_with_x64, True, f"@{function.name}", raised)
+            return symbolic_jvp(lambda *args: in_64_bits(args), primals, tangents)
         if isinstance(rule, Unusable):
             # In its cotangents alone, a pullback that is linear op by op has the derivative of those ops.
             varied = marked(block.args, is_real)
@@ -100,8 +99,7 @@ def differentiable(
         mask = list(map(is_floating, values))
         return values, merge_lists(mask, list(map(zero_tangent, unmarked(values, mask))), slopes)
 
-    raised: Any = custom_jvp(lambda *args: evaluate(tracked, args))
-    raised.defjvp(jvp, symbolic_zeros=True)
+    raised = with_jvp(lambda *args: evaluate(tracked, args), jvp)
     return raised
 
 

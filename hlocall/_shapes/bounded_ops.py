@@ -6,6 +6,7 @@ masked, which keeps their padding out of its results, and its results masked, wh
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from hlocall._errors import ShapeError
 from hlocall._ir import DYNAMIC, Block, Builder, Op, Trait, Value
 from hlocall._ops import Rule, expansion
-from hlocall._ops.contraction import conv_numbers
+from hlocall._ops.contraction import conv_numbers, dot_numbers
 from hlocall._ops.registry import rule
 from hlocall._shapes import bounded_arrays
 from hlocall._shapes.bounded_arrays import LENGTH, Lengths, bounded, length, lengths_of, masked, positions
@@ -271,16 +272,12 @@ def _convolution(b: Builder, op: Op, lhs: Value, rhs: Value) -> Results:
 @_bounded_rule("dot", "dot_general")
 def _dot(b: Builder, op: Op, lhs: Value, rhs: Value) -> Results:
     plain = {"lhs_contracting_dimensions": (len(lhs.shape) - 1,), "rhs_contracting_dimensions": (0,)}
-    numbers = op.get("dot_dimension_numbers", plain)
-    batch = list(numbers.get("lhs_batching_dimensions", ()))
-    left, right = (
-        [axis for role in ("batching", "contracting") for axis in numbers.get(f"{side}_{role}_dimensions", ())]
-        for side in ("lhs", "rhs")
-    )
+    summed, batches = dot_numbers(op.get("dot_dimension_numbers", plain))
+    left, right = map(operator.add, batches, summed)
     # A zero on one side alone would not hide an infinity on the other.
     of_lhs = {left[i]: size for i, size in _moved(lengths_of(rhs), right).items()} | lengths_of(lhs)
     of_rhs = {right[i]: size for i, size in _moved(lengths_of(lhs), left).items()} | lengths_of(rhs)
-    kept = batch + _others(lhs, left)
+    kept = [*batches[0], *_others(lhs, left)]
     lengths = _moved(of_lhs, kept) | _moved(of_rhs, _others(rhs, right), len(kept))
     return _masked_results(b, op, _add(b, op, [masked(b, lhs, of_lhs), masked(b, rhs, of_rhs)]), lengths)
 

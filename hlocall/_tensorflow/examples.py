@@ -11,7 +11,7 @@ from hlocall._errors import BindingError, UnsupportedError
 from hlocall._export.structure import template_of
 from hlocall._module.interface import Template, example_arguments, positional_names
 from hlocall._module.signature import dotted
-from hlocall._module.trees import flatten, opened
+from hlocall._module.trees import flatten, opened, restored
 from hlocall._module.type_rules import as_numpy
 from hlocall._reading.names import tree_keys
 from hlocall._tensorflow.models import Model
@@ -36,22 +36,13 @@ class Example:
     def call(self, tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Template]:
         """The model's output tensors, and their structure, with these tensors in place of the example's arrays."""
         rest = iter(tensors)
-        args, kwargs = self.tree.unflatten([x if type(x) in _PLAIN else next(rest) for x in self.leaves])
-        (outputs,) = opened((self.converted(self.function, *_in_order((args, kwargs), self.arguments)),))
+        arguments = self.tree.unflatten([x if type(x) in _PLAIN else next(rest) for x in self.leaves])
+        (outputs,) = opened((self.converted(self.function, *restored(self.arguments, arguments)),))
         return list(map(_output, jax.tree.leaves(outputs))), template_of(outputs)
 
 
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
-
-
-def _in_order(tree: Any, example: Any) -> Any:
-    """JAX sorts a dict's keys, while a model that walks over the dict must meet them in the example's order."""
-
-    def ordered(given: Any, part: Any) -> Any:
-        return {key: _in_order(part[key], given[key]) for key in given} if type(given) is dict else part
-
-    return jax.tree.map(ordered, example, tree, is_leaf=lambda node: type(node) is dict)
 
 
 def _array(leaf: Any, name: str) -> np.ndarray:

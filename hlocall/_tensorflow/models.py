@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from hlocall._errors import BindingError, ReadError
+from hlocall._module.signature import positional_parameters
 
 # The names that Keras and `tf.random.Generator` give to the state of their generators.
 _SEEDS = ("seed_generator_state", "StateVar")
@@ -56,7 +57,7 @@ def open_model(model: Any) -> Model:
             return Model(
                 lambda *args, **kwargs: function(**dict(zip([name], args, strict=False)), **kwargs), (name,), owner
             )
-    return Model(function, _positional(described), owner)
+    return Model(function, positional_parameters(described), owner)
 
 
 def _loaded(path: pathlib.Path) -> Any:
@@ -76,14 +77,6 @@ def _default_signature(saved: Any) -> Any:
         f"The SavedModel has no __call__ and no default signature. Its signatures are {sorted(saved.signatures)}. "
         "Open it with tf.saved_model.load, and give from_tensorflow one of those or of its functions."
     )
-
-
-def _positional(function: Any) -> tuple[str, ...]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return ()
-    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
 
 
 def _is_keras(node: Any) -> bool:

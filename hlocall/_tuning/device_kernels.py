@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad, mlir
 
-from hlocall._jax.custom_jvp import custom_jvp
+from hlocall._jax.custom_jvp import with_jvp
 from hlocall._jax.sealed_jaxpr import tracing
 from hlocall._jax.small_primitives import batch_size, new_primitive
 from hlocall._jax.utils import marked, merge_lists, of_marked, partial_jvp, real_tangents
@@ -50,8 +50,7 @@ def with_kernel(plain: Function, find: FindKernel, *args: Array) -> Array:
         linear = LinearMap(push, pull, change, jaxpr.out_avals)
         return value(*primals), linear(primals, marked(tangents, moving))[0]
 
-    value: Any = custom_jvp(lambda *args: choice(*args)[0])
-    value.defjvp(jvp, symbolic_zeros=True)
+    value = with_jvp(lambda *args: choice(*args)[0], jvp)
     return value(*args)
 
 

@@ -22,6 +22,14 @@ from hlocall._reading import read
 X, A = np.float32([0, 0.4, 0.9, 3]), np.float32([2, 0.7, 1.5, 4])
 SPD = np.float32(2 * np.eye(4) + 0.3)
 SKEW = SPD + np.triu(normal(4, 4), 1) / 3
+
+
+def ours_and_jaxs(f, x):
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        module, want = load(text_of(f, x)), pulled(f, x)
+    return pulled(module, x), want
+
+
 FUNCTIONS = {
     "a distribution with a sample at zero": (lambda a: stats.gamma.cdf(X, a[0]), A),
     "the upper function": (lambda x: lax.igammac(A, x + 0.1), X),
@@ -34,10 +42,7 @@ FUNCTIONS = {
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_special_function_has_jaxs_gradient(name):
-    f, x = FUNCTIONS[name]
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        module, want = load(text_of(f, x)), pulled(f, x)
-    assert_close(pulled(module, x), want)
+    assert_close(*ours_and_jaxs(*FUNCTIONS[name]))
 
 
 def test_a_gamma_distribution_from_an_export_has_its_second_derivatives_but_the_one_that_jax_lacks():
@@ -87,10 +92,7 @@ SOLVES = {
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", SOLVES)
 def test_a_linear_solver_has_the_gradient_of_its_solution(name):
-    f, x = SOLVES[name]
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        module, want = load(text_of(f, x)), pulled(f, x)
-    assert_close(pulled(module, x), want, 1e-3, 1e-4)
+    assert_close(*ours_and_jaxs(*SOLVES[name]), 1e-3, 1e-4)
 
 
 def test_a_linear_solver_has_its_second_derivative():
