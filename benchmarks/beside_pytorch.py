@@ -1,10 +1,14 @@
-"""Times models from `from_torch` beside PyTorch, on a CPU. Needs torch and transformers.
+"""Times models from `from_torch` beside PyTorch, on JAX's default device. Needs torch and transformers.
 
 A figure is a ratio to eager PyTorch. The first gradient is in seconds, and includes tracing and compiling.
+A GPU gets larger batches, and both sides multiply in TF32 there, as JAX does by default.
 """
 
 import argparse
+import os
 import statistics
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the same GPU.
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +19,7 @@ from speed import timed
 
 import hlocall
 
+DEVICE, BATCHES = ("cuda", 32) if jax.default_backend() == "gpu" else ("cpu", 1)
 IMAGES = 4, 3, 128, 128
 SMALL = {"hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 768}
 # For each model: its kind in transformers, the shape of its input, and its settings.
@@ -38,14 +43,19 @@ def time_ratio(job, reference):
 def in_pytorch(model, x, transform=lambda f: f):
     """The loss and its gradient, as two jobs."""
     loss, weights = transform(lambda x: model(x).last_hidden_state.sin().mean()), list(model.parameters())
-    return torch.no_grad()(lambda: loss(x)), lambda: torch.autograd.grad(loss(x), weights, materialize_grads=True)
+    gradient = lambda: torch.autograd.grad(loss(x), weights, materialize_grads=True)
+    return finished(torch.no_grad()(lambda: loss(x))), finished(gradient)
+
+
+def finished(job):
+    return lambda: (job(), DEVICE == "cuda" and torch.cuda.synchronize())[0]
 
 
 def imported(model, x):
     """The same loss in JAX, and its arguments."""
     module, params, buffers = hlocall.from_torch(model, (x,), check=False)
     loss = jax.jit(lambda *args: jnp.sin(module(*args)[0]["last_hidden_state"]).mean())
-    return loss, (params, buffers, jnp.asarray(x.numpy()))
+    return loss, (params, buffers, jnp.asarray(x.cpu().numpy()))
 
 
 def through_hlocall(model, x):
@@ -63,17 +73,20 @@ CONTENDERS = {"hlocall": through_hlocall, "torch.compile": through_torch_compile
 
 
 def model_and_input(name):
-    kind, shape, settings = MODELS[name]
+    kind, (batch, *sizes), settings = MODELS[name]
+    shape = batch * BATCHES, *sizes
     torch.manual_seed(0)
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **settings)).eval()
-    return model, torch.randint(1, 1000, shape) if model.main_input_name == "input_ids" else torch.randn(shape)
+    x = torch.randint(1, 1000, shape) if model.main_input_name == "input_ids" else torch.randn(shape)
+    return model.to(DEVICE), x.to(DEVICE)
 
 
 def measure(contender, name):
     model, x = model_and_input(name)
     jobs, references = CONTENDERS[contender](model, x), in_pytorch(model, x)
     first, gradient = timed(jobs[1])
-    got, want = (np.concatenate([np.ravel(part) for part in parts]) for parts in (gradient, references[1]()))
+    flat = lambda parts: np.concatenate([np.ravel(x.cpu() if torch.is_tensor(x) else x) for x in parts])
+    got, want = flat(gradient), flat(references[1]())
     if not np.linalg.norm(got - want) <= 1e-2 * np.linalg.norm(want):
         raise ArithmeticError(f"{contender} gives {name} a wrong gradient")
     return *map(time_ratio, jobs, references), first
@@ -84,7 +97,8 @@ if __name__ == "__main__":
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     options = parser.parse_args()
-    print(f"JAX {jax.__version__}, PyTorch {torch.__version__}\n")
+    torch.set_float32_matmul_precision("high" if DEVICE == "cuda" else "highest")
+    print(f"JAX {jax.__version__}, PyTorch {torch.__version__}, {jax.devices()[0].device_kind}\n")
     print(f"| contender | model | forward | gradient | first gradient |\n{'| --- ' * 5}|")
     for contender in options.contenders:
         rows = []

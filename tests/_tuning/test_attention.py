@@ -129,14 +129,18 @@ def test_the_blocks_add_up_a_gradient_in_32_bits(small_blocks):
     assert set(jax.grad(lambda v: module(q, v).astype(np.float32).sum())(v).ravel().tolist()) == {600}
 
 
+def has_cudnn():
+    return float(getattr(jax.devices()[0], "compute_capability", 0)) >= 8
+
+
 @pytest.fixture
-def kernel_calls(monkeypatch):
-    """JAX documents one meaning for both of its implementations. So XLA's stands in for cuDNN's, on any device."""
-    calls = []
+def kernel_calls(monkeypatch, request):
+    """JAX documents one meaning for both of its implementations. So XLA's stands in where cuDNN's is missing."""
+    calls, implementation = [], "cudnn" if has_cudnn() and "on_cpu" not in request.fixturenames else "xla"
 
     def attend(q, k, v, **settings):
         calls.append((q.shape, k.shape, settings["is_causal"]))
-        return jax.nn.dot_product_attention(q, k, v, implementation="xla", **settings)
+        return jax.nn.dot_product_attention(q, k, v, implementation=implementation, **settings)
 
     monkeypatch.setattr(cudnn_attention, "_attend", attend)
     monkeypatch.setattr(cudnn_attention, "_has_kernel", lambda context: True)
@@ -214,7 +218,7 @@ def test_transformations_of_the_kernel(transform, kernel_calls):
     assert kernel_calls
 
 
-def test_devices_that_the_batch_leaves_over_share_the_heads(kernel_calls):
+def test_devices_that_the_batch_leaves_over_share_the_heads(kernel_calls, on_cpu):
     f, mesh = FORMS["packed"][0], jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("data", "model"))
     sharding, module = jax.NamedSharding(mesh, jax.P("data", None, "model")), load(text_of(f, *HALVES))
     for got in (
@@ -226,7 +230,7 @@ def test_devices_that_the_batch_leaves_over_share_the_heads(kernel_calls):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
-def test_each_device_gives_the_kernel_its_own_part(kind, kernel_calls):
+def test_each_device_gives_the_kernel_its_own_part(kind, kernel_calls, on_cpu):
     f, types = FORMS["packed"][0], (jax.sharding.AxisType["Auto" if kind == "Manual" else kind],)
     mesh = jax.make_mesh((2,), ("data",), types, devices=jax.devices("cpu")[:2])
     module = load(text_of(f, *(x[: 1 if kind == "Manual" else 2] for x in HALVES)))
@@ -250,8 +254,8 @@ def test_without_such_a_gpu_the_ops_run_and_are_exported():
 
 @pytest.mark.parametrize("name", ["plain", "shared_heads", "flattened", "packed"])
 def test_a_gpu_runs_the_real_kernel(name):
-    device, f, args = jax.devices()[0], FORMS[name][0], arrays(2, 256, 4, 64, dtype=jnp.bfloat16)
-    if float(getattr(device, "compute_capability", 0)) < 8:
+    f, args = FORMS[name][0], arrays(2, 256, 4, 64, dtype=jnp.bfloat16)
+    if not has_cudnn():
         pytest.skip("cuDNN's attention needs a recent GPU")
     with jax.numpy_dtype_promotion("standard"):
         ours = gradient(load(text_of(f, *args)))
