@@ -40,7 +40,7 @@ LEFT_OUT = re.compile(
 # PyTorch does not say which of equal elements these take, so they get only samples without ties.
 OPEN_AT_TIES = re.compile(r"sort|topk|kthvalue|median|mode$|quantile")
 # Rounded samples would be singular matrices, or poles.
-NOT_ROUNDED = re.compile(r"linalg|cholesky|^lu|inverse|det$|qr|solve|nuc|digamma")
+NOT_ROUNDED = re.compile(r"linalg|cholesky|^lu|inverse|det$|qr|solve|nuc|digamma|polygamma")
 # A cast out of range is undefined, and at poles and infinities PyTorch's special functions give arbitrary numbers.
 WITHOUT_EXTREMES = re.compile(r"^(byte|char|short|int|long)$|polygamma|igamma|zeta|log_ndtr")
 # These may be refused, with an error that says why.
@@ -208,6 +208,12 @@ def faults(samples):
                 yield f"{sample}: {group}[{i}] {fault}"
 
 
+def has_subnormals(call):
+    """XLA takes them for zero on a CPU."""
+    floats = (x for x in tensors_in(call) if x.is_floating_point() and x.layout == torch.strided)
+    return any(((x != 0) & (x.abs() < torch.finfo(x.dtype).tiny)).any() for x in floats)
+
+
 def samples_of(op, kind):
     """Those for which PyTorch gives dense tensors, in a fixed order that mixes them."""
     torch.manual_seed(0)
@@ -217,7 +223,7 @@ def samples_of(op, kind):
     if kind == "extremes":  # Every pair of them, with the options of one sample.
         grids = itertools.cycle(torch.meshgrid([torch.tensor(EXTREMES)] * 2, indexing="ij"))
         calls = [with_floats(lambda x: next(grids).clone(), calls[0])]
-    for call in (call for call in calls if not call[2].get("dropout_p")):
+    for call in (call for call in calls if not call[2].get("dropout_p") and not has_subnormals(call)):
         try:
             sample = in_pytorch(op, kind, with_floats(rounded, call) if "rounded" in kind else call)
         except (RuntimeError, TypeError, ValueError, IndexError):
