@@ -97,6 +97,7 @@ PASSES = {
         Pass(_tuning.choose_pooling),
         Pass(_tuning.unbatch_products),
         Pass(_precision.fold_wide_splats, when=_lacks_x64),
+        Pass(_precision.divide_exactly, when=lambda job: job.options.divides_exactly),
         Pass(_precision.with_narrow_boundary, _lacks_x64, lambda job: [[x.dtype for x in job.types], job.results]),
         Pass(_precision.enclose_wide_work, when=_lacks_x64),
         Pass(_tuning.choose_grouped_products),

@@ -81,6 +81,7 @@ class Bundle:
             is_column_major=self.layout == "col",
             has_own_kinks=self.has_own_kinks or (self.vjp is None and self.program.has_own_rules),
             is_from_jax=self.producer.is_jax,
+            divides_exactly=self.interface is not None,
             may_lack_rules=self.pullback_finder() is None,
             float_types=float_types,
             kept_types=self.interface.buffer_positions() if self.interface and is_halved else Options.kept_types,

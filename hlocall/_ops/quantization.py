@@ -9,6 +9,7 @@ from hlocall._errors import ShapeError
 from hlocall._ir import Builder, Op, Trait, Value
 from hlocall._ops.custom_derivatives import with_derivative_of
 from hlocall._ops.registry import elementwise, expansion
+from hlocall._ops.special import exact_quotient
 
 
 def _spread(builder: Builder, op: Op, numbers: tuple[float, ...], dtype: np.dtype) -> Value:
@@ -47,8 +48,7 @@ def change_of_type(builder: Builder, op: Op, x: Value) -> Value:
 def nearest_code(op: Op, x: Array, scale: Array, zero_point: Array) -> Array:
     """Its slope is that of `x / scale` inside the range, and zero outside."""
     dtype = op.type.dtype
-    # XLA would multiply by the inverse of a scale that it can see, which rounds some ties the other way.
-    steps = lax.add(lax.div(lax.stop_gradient(x), lax.optimization_barrier(scale)), zero_point)
+    steps = lax.add(exact_quotient(lax.stop_gradient(x), scale), zero_point)  # Else some ties would round otherwise.
     steps = lax.convert_element_type(steps, dtype)
     low, high = np.asarray(op["low"], dtype), np.asarray(op["high"], dtype)
     codes = jnp.where(jnp.isnan(steps), np.zeros((), dtype), jnp.round(lax.clamp(low, steps, high)))

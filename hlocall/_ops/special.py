@@ -1,4 +1,4 @@
-"""Functions of floats whose derivative in JAX is missing, or wrong somewhere."""
+"""Functions of floats whose value or derivative in JAX is missing, or wrong somewhere."""
 
 import functools
 import math
@@ -70,6 +70,24 @@ zeta: Callable[..., Array] = with_slopes(
     lax.zeta,
     lambda result, x, q: jax.jvp(lambda x: _zeta_series(x, q), [x], [jnp.ones_like(x)])[1],
     lambda result, x, q: -zeta(jnp.add(x, 1), q) * x,
+)
+
+
+def _divided_on_cpu(a: Array, b: Array) -> Array:
+    return lax.div(a, lax.optimization_barrier(b))  # XLA cannot take the reciprocal of a constant that it does not see.
+
+
+def _divided_elsewhere(a: Array, b: Array) -> Array:
+    """A remainder is exact on every device, so it shows where the true quotient is a whole number or a half."""
+    quotient = lax.div(a, b)
+    is_round = (lax.rem(a + a, b) == 0) & jnp.isfinite(2 * quotient)
+    return jnp.where(is_round, jnp.round(2 * quotient) / 2, quotient)
+
+
+exact_quotient = with_slopes(
+    lambda a, b: lax.platform_dependent(a, b, cpu=_divided_on_cpu, default=_divided_elsewhere),
+    lambda result, a, b: jnp.ones_like(result) / b,
+    lambda result, a, b: -result / b,
 )
 
 

@@ -259,3 +259,14 @@ def test_a_grouped_product_has_pytorchs_value_and_gradient():
     value, pull = jax.vjp(imported(function, x.detach()), x.detach().numpy())
     (gradient,) = torch.autograd.grad(y, x, torch.ones(8, 8))
     assert_close((value, *pull(np.ones((8, 8), "f"))), (y.detach(), gradient), rtol=2e-2, atol=0.1)
+
+
+def test_a_quotient_that_is_a_whole_number_rounds_to_that_number():
+    def f(x):
+        i = x.long()
+        floats = (x / 47).floor(), (x / 41).frac(), (x / 82).round(), torch.ones_like(x)[:41].mean().trunc()
+        integers = (i / 41).long(), (x / 41 * 2).clamp(0, 99).int(), torch.bucketize(x / 41, x[:9], right=True)
+        return *floats, *integers, x / 41 >= 1, torch.linspace(i[50], 1, 50, dtype=torch.int32)
+
+    x = torch.arange(2000.0)
+    assert_close(imported(f, x)(x.numpy()), f(x), atol=1e-5)

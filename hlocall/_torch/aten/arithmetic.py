@@ -58,12 +58,7 @@ def div(out: Out, a: Any, b: Any, *, rounding_mode: str | None = None) -> Array:
         return floor_divide(out, a, b)
     if not is_floating(out):
         return _unless_divided_by_zero(b, lax.div(*operands(out, a, b)))
-    return jnp.trunc(convert(_exact_quotient(*operands(out, a, b)), out.dtype))
-
-
-def _exact_quotient(a: Array, b: Array) -> Array:
-    """XLA would multiply by the reciprocal of a constant, and a quotient that is off by one bit may round wrongly."""
-    return stop_gradient(a) / lax.optimization_barrier(stop_gradient(b))
+    return jnp.trunc(convert(stop_gradient(lax.div(*operands(out, a, b))), out.dtype))
 
 
 def _unless_divided_by_zero(divisor: Any, result: Array) -> Array:
@@ -99,7 +94,7 @@ def _remainder(out: Out, dividend: Any, divisor: Any, follows_divisor: bool) -> 
         rest = where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
     if not is_floating(out):
         return _unless_divided_by_zero(divisor, rest)
-    quotient = floor_divide(out, a, b) if follows_divisor else jnp.trunc(_exact_quotient(a, b))
+    quotient = floor_divide(out, a, b) if follows_divisor else jnp.trunc(stop_gradient(a / b))
     return with_gradient_of(rest, a - quotient * b)
 
 
@@ -149,9 +144,7 @@ def round_half_to_even(x: Array, *, decimals: int = 0) -> Array:
     if decimals == 0 or not is_floating(x):
         return jnp.round(x)
     scale = convert(10.0 ** abs(decimals), x.dtype)
-    return (
-        _exact_quotient(jnp.round(x * scale), scale) if decimals > 0 else jnp.round(_exact_quotient(x, scale)) * scale
-    )
+    return stop_gradient(jnp.round(x * scale) / scale if decimals > 0 else jnp.round(x / scale) * scale)
 
 
 @rule("nan_to_num")

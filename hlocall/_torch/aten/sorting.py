@@ -107,7 +107,7 @@ def histc(out: Out, x: Array, bins: int, low: Any, high: Any) -> Array:
         low, high = jnp.min(x), jnp.max(x)
     low, high = convert(low, x.dtype), convert(high, x.dtype)
     low, high = where(low == high, low - 1, low), where(low == high, high + 1, high)
-    places = jnp.clip(convert((x - low) * bins / lax.optimization_barrier(high - low), INT32), 0, bins - 1)
+    places = jnp.clip(convert((x - low) * bins / (high - low), INT32), 0, bins - 1)
     counts = full([bins], 0, INT32)
     counts = Places.of(counts, {0: places}, is_in_range=True).add(counts, (x >= low) & (x <= high))
     return nan_unless(jnp.isfinite(high - low), convert(counts, out.dtype))
