@@ -270,3 +270,22 @@ def test_a_quotient_that_is_a_whole_number_rounds_to_that_number():
 
     x = torch.arange(2000.0)
     assert_close(imported(f, x)(x.numpy()), f(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("after", [torch.exp, lambda y: y[1:], lambda y: y], ids=["exp", "dropped", "kept"])
+def test_xlogy_at_its_pole_has_pytorchs_slope(after):
+    x, y = T([2.0, 1, 0, 3], requires_grad=True), T([0.0, 2, 0, 0.5])
+    function = imported(lambda x, y: after(torch.xlogy(x, y)).sum(), x.detach(), y)
+    want = torch.autograd.grad(after(torch.xlogy(x, y)).sum(), x)[0]
+    np.testing.assert_allclose(jax.grad(function)(x.detach().numpy(), y.numpy()), want, rtol=1e-5)
+
+
+@pytest.mark.skipif(not hasattr(torch.nn, "LinearCrossEntropyOptions"), reason="This PyTorch has no such loss.")
+def test_a_chunked_loss_keeps_its_logits_in_float32():
+    def loss(x, weights, options=None):
+        return F.linear_cross_entropy(x, weights, T([0, 1, 2]), reduction="none", options=options)
+
+    x, weights = (normal(3, 8) + 8).bfloat16(), (normal(4, 8) / 16 + 4).bfloat16()
+    chunked = lambda x, w: loss(x.bfloat16(), w.bfloat16(), torch.nn.LinearCrossEntropyOptions()).float()
+    got = imported(chunked, x.float(), weights.float())(x.float().numpy(), weights.float().numpy())
+    assert_close(got, loss(x.float(), weights.float()), rtol=1e-2)

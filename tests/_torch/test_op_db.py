@@ -199,11 +199,16 @@ def faults(samples):
         for group, i, got in ((group, i, x) for group, arrays in groups.items() for i, x in enumerate(arrays)):
             want, tolerance = getattr(sample, group)[i], 5e-2 if sample.kind == "bfloat16" else 1e-3
             fault = difference(got, want, tolerance, group)
-            if fault:  # Where PyTorch's own rounding shows, a wider type's result is right too.
+            if (
+                fault and got.shape == want.shape and want.size
+            ):  # Where PyTorch's own rounding shows, a wider type decides.
                 exact = in_pytorch(
                     sample.op, sample.kind, with_floats(lambda x: x.to(WIDER.get(x.dtype, x.dtype)), sample.call)
                 )
-                fault = difference(got, getattr(exact, group)[i].astype(want.dtype), tolerance, group) and fault
+                exact = getattr(exact, group)[i].astype(want.dtype)
+                ours, theirs = (np.abs(x.astype(complex) - exact.astype(complex)).max() for x in (got, want))
+                is_nearer = sample.kind == "bfloat16" and got.dtype == want.dtype and ours <= theirs < np.inf
+                fault = not is_nearer and difference(got, exact, tolerance, group) and fault
             if fault:
                 yield f"{sample}: {group}[{i}] {fault}"
 

@@ -114,9 +114,15 @@ def hypot(a: Array, b: Array) -> Array:
 
 
 def _times_logarithm(logarithm: Any, pole: float, x: Array, y: Array) -> Array:
-    """Zero where `x` is. There the slope in `x` is the logarithm, if that is finite."""
+    """Zero where `x` is. There the slope in `x` is the logarithm, if that is finite.
+
+    At the pole that slope is infinite, yet PyTorch keeps a zero cotangent zero. So do two huge factors in its place.
+    """
     is_dropped = (x == 0) & ((y <= pole) | (y == np.inf))
-    return where(is_dropped, 0, x * logarithm(where(is_dropped, 1, y)))
+    is_steep = (x != 0) & jnp.isfinite(x) & (y == pole)
+    held, huge = where(is_steep, stop_gradient(x), x), is_steep.astype(x.dtype) * jnp.finfo(x.dtype).max
+    product = where(is_dropped, 0, held * logarithm(where(is_dropped, 1, y)))
+    return product - where(is_steep, x - held, 0) * huge * huge
 
 
 elementwise("xlogy")(functools.partial(_times_logarithm, lax.log, 0))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 from hlocall._torch.aten.recurrent import CELLS
 
@@ -109,9 +110,13 @@ def _gaussian_loss(
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 
-def _linear_cross_entropy(*args: Any, options: Any = None, **kwargs: Any) -> Tensor:
-    """The options only choose a kernel that works in chunks."""
-    return functional.linear_cross_entropy(*args, **kwargs)  # type: ignore[attr-defined, unused-ignore]
+def _linear_cross_entropy(input: Tensor, *args: Any, options: Any = None, **kwargs: Any) -> Tensor:
+    """The options choose a kernel that works in chunks, and that may keep the logits of 16-bit floats in 32 bits."""
+    call = (input, *args), kwargs
+    if options is not None and input.element_size() == 2:
+        call = pytree.tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, call)
+    loss = functional.linear_cross_entropy(*call[0], **call[1])  # type: ignore[attr-defined, unused-ignore]
+    return loss.to(input.dtype)
 
 
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
