@@ -199,9 +199,8 @@ def faults(samples):
         for group, i, got in ((group, i, x) for group, arrays in groups.items() for i, x in enumerate(arrays)):
             want, tolerance = getattr(sample, group)[i], 5e-2 if sample.kind == "bfloat16" else 1e-3
             fault = difference(got, want, tolerance, group)
-            if (
-                fault and got.shape == want.shape and want.size
-            ):  # Where PyTorch's own rounding shows, a wider type decides.
+            # Where PyTorch's own rounding shows, a wider type decides.
+            if fault and got.shape == want.shape and want.size:
                 exact = in_pytorch(
                     sample.op, sample.kind, with_floats(lambda x: x.to(WIDER.get(x.dtype, x.dtype)), sample.call)
                 )
