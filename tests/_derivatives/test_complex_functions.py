@@ -39,3 +39,11 @@ def test_an_expansion_is_replaced_and_a_near_miss_is_not():
     text = jax.export.export(jax.jit(jnp.exp))(Z).mlir_module()
     assert names(text) == ["stablehlo.exponential"]
     assert names(text.replace("stablehlo.sine", "stablehlo.tanh"))[-1] == "stablehlo.complex"
+
+
+@pytest.mark.parametrize(("dtype", "tiny"), [(np.complex64, 1e-6), (np.complex128, 1e-10)])
+def test_the_slope_of_abs_holds_for_small_numbers(dtype, tiny):
+    z = np.array([3 + 4j, (3 + 4j) * tiny, -tiny, 0], dtype)
+    with jax.enable_x64(dtype == np.complex128):
+        module = load(jax.export.export(jax.jit(jnp.abs))(z).mlir_module())
+        assert_close(jax.grad(lambda z: module(z).sum())(z), np.array([0.6 - 0.8j, 0.6 - 0.8j, -1, 0], dtype))
