@@ -289,3 +289,13 @@ def test_a_chunked_loss_keeps_its_logits_in_float32():
     chunked = lambda x, w: loss(x.bfloat16(), w.bfloat16(), torch.nn.LinearCrossEntropyOptions()).float()
     got = imported(chunked, x.float(), weights.float())(x.float().numpy(), weights.float().numpy())
     assert_close(got, loss(x.float(), weights.float()), rtol=1e-2)
+
+
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="This PyTorch has no such loss.")
+def test_a_plain_linear_loss_has_the_type_that_autocast_gives_it():
+    @torch.autocast("cpu", torch.bfloat16)
+    def loss(x, weights):
+        return F.linear_cross_entropy(x.bfloat16(), weights, T([0, 1, 2]))
+
+    x, weights = normal(3, 8), normal(4, 8)
+    assert f"torch.{imported(loss, x, weights)(x.numpy(), weights.numpy()).dtype}" == str(loss(x, weights).dtype)

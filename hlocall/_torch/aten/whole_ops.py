@@ -112,11 +112,11 @@ def _gaussian_loss(
 
 def _linear_cross_entropy(input: Tensor, *args: Any, options: Any = None, **kwargs: Any) -> Tensor:
     """The options choose a kernel that works in chunks, and that may keep the logits of 16-bit floats in 32 bits."""
-    call = (input, *args), kwargs
-    if options is not None and input.element_size() == 2:
-        call = pytree.tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, call)
-    loss = functional.linear_cross_entropy(*call[0], **call[1])  # type: ignore[attr-defined, unused-ignore]
-    return loss.to(input.dtype)
+    loss = functional.linear_cross_entropy  # type: ignore[attr-defined, unused-ignore]
+    if options is None or input.element_size() != 2:
+        return loss(input, *args, **kwargs)
+    args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, (args, kwargs))
+    return loss(input.float(), *args, **kwargs).to(input.dtype)
 
 
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
